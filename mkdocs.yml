@@ -35,6 +35,7 @@ nav:
       - Run on Kubernetes: docs/guides/kubernetes.md
       - Test under load: docs/guides/load.md
       - Gate an SDK upgrade: docs/guides/gate.md
+      - From a red run to a bug report: docs/guides/triage.md
       - Check against a reference: docs/guides/references.md
       - Set up a runner: docs/guides/runner.md
       - Find a fault: docs/guides/troubleshooting.md
