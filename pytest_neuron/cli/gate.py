@@ -7,7 +7,9 @@ import json
 import shutil
 import subprocess
 import sys
+from collections.abc import Callable
 from pathlib import Path
+from typing import TextIO
 
 from pytest_neuron.cli.children import wait_for
 from pytest_neuron.cli.compare import as_data, history_from, policy_from, write
@@ -29,7 +31,11 @@ _RAN = (0, 1)
 def gate(arguments: argparse.Namespace) -> Outcome:
     """Runs the whole gate, or the one step that `--step` names."""
     _check(arguments)
-    run = _Gate(arguments)
+    images = {BASELINE: arguments.baseline, CANDIDATE: arguments.candidate}
+    run = Gate(arguments.out, images, arguments.pytest_args, arguments.policy, arguments.history)
+    if arguments.json:
+        # Standard output holds the verdict alone.
+        run.pytest_output = sys.stderr
     if arguments.step == "judge":
         return run.judge()
 
@@ -37,12 +43,9 @@ def gate(arguments: argparse.Namespace) -> Outcome:
     if arguments.step:
         sides = [arguments.step]
     for side in sides:
-        status = run.run_side(side)
-        if status not in _RAN:
-            why = f"pytest ended the {side} run with exit code {status}"
-            return run.give_up(why, *run.problems_of(side))
-        if not run.report_of(side).exists():
-            return run.give_up(f"pytest ran no tests for the {side}; check the arguments after --")
+        obstacles = run.try_side(side)
+        if obstacles:
+            return run.give_up(*obstacles)
     if arguments.step:
         return Outcome(WELL, "", {"report": str(run.report_of(arguments.step))})
     run.measure_again()
@@ -52,26 +55,40 @@ def gate(arguments: argparse.Namespace) -> Outcome:
 def _check(arguments: argparse.Namespace) -> None:
     if not arguments.step and not (arguments.baseline and arguments.candidate):
         raise InputError("gate needs --baseline and --candidate, such as --baseline vllm=IMAGE")
-    for pair in arguments.baseline + arguments.candidate:
-        name, _, image = pair.partition("=")
-        if not name.strip() or not image.strip():
-            raise InputError(f"{pair!r} is not NAME=IMAGE, such as vllm=IMAGE")
-    if any(word.partition("=")[0] == "--neuron-report" for word in arguments.pytest_args):
-        raise InputError("the gate names its own reports; drop --neuron-report, and see --out")
+    check_orders(arguments.baseline + arguments.candidate, arguments.pytest_args)
     if arguments.history and arguments.history.resolve() == arguments.out.resolve():
         raise InputError("a history holds only earlier reports; give --out another folder")
 
 
-class _Gate:
+def check_orders(pairs: list[str], pytest_args: list[str]) -> None:
+    """Refuses images and arguments with which no gate can run."""
+    for pair in pairs:
+        name, _, image = pair.partition("=")
+        if not name.strip() or not image.strip():
+            raise InputError(f"{pair!r} is not NAME=IMAGE, such as vllm=IMAGE")
+    if any(word.partition("=")[0] == "--neuron-report" for word in pytest_args):
+        raise InputError("the gate names its own reports; drop --neuron-report, and see --out")
+
+
+class Gate:
     """One night's gate, and the folder that holds all that it writes."""
 
-    def __init__(self, arguments: argparse.Namespace) -> None:
-        self._out: Path = arguments.out.absolute()
-        self._history: Path | None = arguments.history
-        self._images = {BASELINE: arguments.baseline, CANDIDATE: arguments.candidate}
-        self._pytest_args: list[str] = arguments.pytest_args
-        # With --json, standard output holds the verdict alone.
-        self._pytest_output = sys.stderr if arguments.json else None
+    def __init__(
+        self,
+        out: Path,
+        images: dict[str, list[str]],
+        pytest_args: list[str],
+        policy: Path | None,
+        history: Path | None = None,
+    ) -> None:
+        self._out = out.absolute()
+        self._history = history
+        self._images = images
+        self._pytest_args = pytest_args
+        self.pytest_output: TextIO | None = None
+        # The ids of the tests to run. With none, it is the whole suite.
+        self.only: list[str] = []
+        self.before_each_run: Callable[[str], None] = _say
         self._repeats = 0
         self._summary = self._out / "summary.md"
         self._page = self._out / "report.html"
@@ -80,15 +97,24 @@ class _Gate:
         # An earlier night's verdict must not stand in for this one's.
         _remove(self._summary, self._page)
         # These fail now, and not after hours of tests.
-        self._policy = policy_from(arguments.policy)
+        self._policy = policy_from(policy)
         if self._history:
             _make_folder("--history", self._history)
 
     def report_of(self, side: str) -> Path:
         return self._out / f"{side}.json"
 
+    def try_side(self, side: str) -> list[str]:
+        """Runs one side, and says why if that gave nothing to judge."""
+        status = self.run_side(side)
+        if status not in _RAN:
+            return [f"pytest ended the {side} run with exit code {status}", *self.problems_of(side)]
+        if not self.report_of(side).exists():
+            return [f"pytest ran no tests for the {side}; check the arguments after --"]
+        return []
+
     def run_side(self, side: str) -> int:
-        """Runs the whole suite on one side's images, and gives pytest's exit code."""
+        """Runs the suite on one side's images, and gives pytest's exit code."""
         _remove(self.report_of(CANDIDATE), self._out / "measured-again")
         # A candidate's step must know which images it replaces.
         remembered = self._out / "baseline-images.txt"
@@ -96,8 +122,9 @@ class _Gate:
             write(remembered, "\n".join(self._images[BASELINE]))
         elif not self._images[BASELINE] and remembered.exists():
             self._images[BASELINE] = remembered.read_text().splitlines()
-        _say(f"running the {side}")
-        return self._pytest(side, self._out / side, ["--neuron-require"])
+        self.before_each_run(f"running the {side}")
+        only = [f"--neuron-only={test}" for test in self.only]
+        return self._pytest(side, self._out / side, ["--neuron-require", *only])
 
     def problems_of(self, side: str) -> list[str]:
         """Gives what a run that was cut short said of itself."""
@@ -120,7 +147,7 @@ class _Gate:
             report_file.save(self.report_of(CANDIDATE), new)
 
     def _run_round(self, side: str, tests: list[str]) -> Report | str:
-        _say(f"measuring the {side} again: {count(len(tests), 'test')}")
+        self.before_each_run(f"measuring the {side} again: {count(len(tests), 'test')}")
         self._repeats += 1
         stem = self._out / "measured-again" / f"{self._repeats}-{side}"
         status = self._pytest(side, stem, [f"--neuron-only={test}" for test in tests])
@@ -129,6 +156,12 @@ class _Gate:
         return report_file.load(stem.with_suffix(".json"))
 
     def judge(self) -> Outcome:
+        """Gives the verdict as the command's outcome."""
+        result = self.verdict()
+        text = f"{tables.as_text(result)}\n\nwrote {self._summary} and {self._page}"
+        return Outcome(result.exit_code, text, as_data(result))
+
+    def verdict(self) -> Comparison:
         """Compares the two reports, writes the summary and the page, and adds to the history."""
         base = report_file.load(self.report_of(BASELINE))
         new = report_file.load(self.report_of(CANDIDATE))
@@ -138,8 +171,7 @@ class _Gate:
         write(self._page, page.render(new, result, history, base))
         if self._history:
             add_to_history(self._history, base, new, result)
-        text = f"{tables.as_text(result)}\n\nwrote {self._summary} and {self._page}"
-        return Outcome(result.exit_code, text, as_data(result))
+        return result
 
     def give_up(self, *reasons: str) -> Outcome:
         """Ends a night on which there is nothing to compare."""
@@ -156,7 +188,7 @@ class _Gate:
         orders = {"baseline": self._images[BASELINE], "own": self._images[side]}
         command += [f"--neuron-gate={json.dumps(orders)}"]
         command += [f"--neuron-image={pair}" for pair in self._images[side]]
-        with subprocess.Popen([*command, *self._pytest_args], stdout=self._pytest_output) as child:
+        with subprocess.Popen([*command, *self._pytest_args], stdout=self.pytest_output) as child:
             return wait_for(child)
 
 
