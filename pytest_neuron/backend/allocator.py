@@ -67,8 +67,11 @@ class Allocator(Tracker, Protocol):
         With `for_pytest`, the cores must be on the machine that pytest runs on.
         """
 
-    def check_spec(self, spec: Spec) -> None:
-        """Raise `InputError` for a spec that can't be launched here as it is written."""
+    def check_spec(self, spec: Spec, family: str | None) -> None:
+        """Raise `InputError` for a spec that can't be launched here as it is written.
+
+        `family` is that of its lease, once it has one.
+        """
 
     def allocate(
         self,

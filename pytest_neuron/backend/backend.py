@@ -248,13 +248,13 @@ class Backend:
 
     # What is started on them.
 
-    def preparer_for(self, spec: Spec, family: str = "unknown") -> Preparer:
+    def preparer_for(self, spec: Spec, family: str | None = None) -> Preparer:
         """The one whose runtime starts the spec's server, or attaches to it.
 
         `family` is that of its lease, since a cluster may have several.
         """
-        self.allocator.check_spec(spec)
-        family = self.host.family or family
+        self.allocator.check_spec(spec, family)
+        family = self.host.family or family or "unknown"
         scheme = spec.url.partition(":")[0] if spec.url else None
         if (scheme, family) not in self._preparers:
             tracker = None if scheme else self.allocator

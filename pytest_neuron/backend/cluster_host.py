@@ -16,9 +16,11 @@ from pytest_neuron.core.values import Constraints, Need
 from pytest_neuron.errors import InputError, Unsuitable, hide_expected
 from pytest_neuron.hardware import mark_probe
 from pytest_neuron.hardware.driver import has_known_marks
+from pytest_neuron.kinds.images import choose_image
 from pytest_neuron.kinds.spec import Spec
 from pytest_neuron.runtimes.kubernetes.allocator import ClusterLeases
 from pytest_neuron.runtimes.kubernetes.cluster import Cluster
+from pytest_neuron.runtimes.kubernetes.nodes import UNKNOWN
 from pytest_neuron.settings import Settings
 
 __tracebackhide__ = hide_expected
@@ -90,13 +92,27 @@ class ClusterAllocator:
             may_be_simulated=nodes.known is None and not constraints.real,
         )
 
-    def check_spec(self, spec: Spec) -> None:
+    def check_spec(self, spec: Spec, family: str | None) -> None:
+        if family == UNKNOWN:
+            for part in spec._parts():
+                self._check_default_image(part)
         if spec._is_group:
             raise InputError(f"{spec}: a Group can't run on Kubernetes; use Docker for it")
         if spec._job() and not spec.url:
             raise InputError(
                 f"the model of {spec} is a job's output, which can't pass from pod to pod. Have "
                 "the job write to a volume of the pod template, and give the server that path"
+            )
+
+    def _check_default_image(self, spec: Spec) -> None:
+        """Refuse to guess an image that only some chips can run."""
+        swaps = self._settings.image
+        images = {choose_image(spec, family, swaps).name for family in ("inf2", "trn2")}
+        if len(images) > 1 and spec._needs():
+            raise InputError(
+                f"the default image of {spec} depends on the chip, and the nodes' chip is not "
+                'known. Mark the test with its family, as in @pytest.mark.neuron(family="trn2"), '
+                "give the spec image=, or grant ci/kubernetes-nodes-role.yaml"
             )
 
     def allocate(

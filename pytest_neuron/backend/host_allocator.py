@@ -105,7 +105,7 @@ class HostAllocator:
         lnc = next((need.lnc for need in needs if need.lnc), inventory.lnc)
         return Fit(sum(check_size(need, inventory) for need in needs), lnc)
 
-    def check_spec(self, spec: Spec) -> None:
+    def check_spec(self, spec: Spec, family: str | None) -> None:
         """Every spec can be launched here."""
 
     def allocate(

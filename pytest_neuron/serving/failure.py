@@ -12,7 +12,7 @@ from pytest_neuron.core.runtime import Exit, Workload
 from pytest_neuron.diagnosis.causes import INFRASTRUCTURE
 from pytest_neuron.diagnosis.layout import layout, rows_of
 from pytest_neuron.diagnosis.scanner import Diagnosis, Scanner, diagnosis_of
-from pytest_neuron.diagnosis.versions import RUNTIME_PACKAGE, known_conflict
+from pytest_neuron.diagnosis.versions import known_conflict, runtime_version
 from pytest_neuron.serving.phases import QUEUED
 from pytest_neuron.serving.status import ServerContext, Status
 from pytest_neuron.util.procs import all_pids, command_line
@@ -146,7 +146,7 @@ def _with_version_conflict(diagnosis: Diagnosis, context: ServerContext) -> Diag
     devices = context.launch.devices
     packages = context.launch.known_packages or {}
     logged = next(context.log.find_all(_RUNTIME_VERSION), None)
-    runtime = logged[1] if logged else packages.get(RUNTIME_PACKAGE)
+    runtime = logged[1] if logged else runtime_version(context.launch.image_name, packages)
     conflict = known_conflict(devices.driver_version, runtime, devices.family)
     if not conflict:
         return diagnosis

@@ -1,5 +1,6 @@
 import pytest
 import yaml
+from support import api_server
 from support.cluster import LIMITED
 
 
@@ -27,3 +28,19 @@ def cluster_runs(cluster, runs, monkeypatch):
     flags = [*cluster.flags(), f"--neuron-image=vllm={cluster.vllm}"]
     monkeypatch.setattr(type(runs), "flags", flags)
     return runs
+
+
+@pytest.fixture
+def api(tmp_path, monkeypatch):
+    """A scripted API server, which the context `it` leads to."""
+    with api_server.serving() as server:
+        (tmp_path / "kubeconfig").write_text(server.kubeconfig())
+        monkeypatch.setenv("KUBECONFIG", str(tmp_path / "kubeconfig"))
+        yield server
+
+
+@pytest.fixture
+def on_api(api, harness_for):
+    """Makes a harness whose cluster is the scripted one."""
+    settings = {"runtime": "kubernetes", "kube_context": "it", "kube_namespace": "tests"}
+    return lambda **more: harness_for(**settings, **more)

@@ -221,7 +221,8 @@ def test_the_family_chooses_nodes_and_the_image_within_the_templates_own_rules(p
     manifest = prepare(spec, ("trn1",), kube_template=path)
     assert manifest.container["image"] == spec._kind_class.default_image(spec, "trn1")
     terms = manifest.spec["affinity"]["nodeAffinity"][required]["nodeSelectorTerms"]
-    types = ["trn1.2xlarge", "trn1.32xlarge", "trn1n.32xlarge"]
+    types = ["trn1.2xlarge", "ml.trn1.2xlarge", "trn1.32xlarge", "ml.trn1.32xlarge"]
+    types += ["trn1n.32xlarge", "ml.trn1n.32xlarge"]
     ours = {"key": INSTANCE_TYPE, "operator": "In", "values": types}
     assert [term["matchExpressions"][1] for term in terms] == [ours, ours]
     assert "NEURON_RT_VISIBLE_CORES" not in str(manifest.container["env"])

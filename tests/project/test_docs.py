@@ -65,7 +65,8 @@ def test_the_examples_run(runs, page, monkeypatch, request):
         runs.pytester.makepyfile(**{name: source})
         tests += source.count("def test_")
     runs.write("@pytest.mark.neuron_server(TGI('m'))\ndef test_with_that_conftest(): pass")
-    result = runs.run_apart("--neuron-devices=0-7", "--strict-markers", "-v")
+    chip = ["--neuron-sim=trn2.48xlarge"] if page.name == "kubernetes.md" else []
+    result = runs.run_apart("--neuron-devices=0-7", "--strict-markers", "-v", *chip)
     outcomes = result.parseoutcomes()
     assert result.ret == 0
     source = "".join(blocks(page, "python"))

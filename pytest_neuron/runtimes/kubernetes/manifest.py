@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import base64
+import copy
 from collections.abc import Sequence
 
+from pytest_neuron.core.variables import LNC_VARIABLE
 from pytest_neuron.runtimes.kubernetes.cluster import ROLE_LABEL, Cluster
 from pytest_neuron.runtimes.kubernetes.connection import Object
-from pytest_neuron.runtimes.kubernetes.nodes import DEVICES, INSTANCE_TYPE, Pool
+from pytest_neuron.runtimes.kubernetes.nodes import DEVICES, INSTANCE_TYPE, Pool, labels_of
 
 _REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
+_PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
 # Each autoscaler's sign for a pod that must not be moved.
 _DO_NOT_MOVE = {
     "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
@@ -53,19 +56,36 @@ class PodManifest:
         # EKS adds this only to a pod that asks for whole devices.
         taint = {"key": DEVICES, "operator": "Exists", "effect": "NoSchedule"}
         self.spec.setdefault("tolerations", []).append(taint)
+        self._keep_to(pool)
+
+    def _keep_to(self, pool: Pool) -> None:
         if pool.instance_types:
-            self._require("matchExpressions", INSTANCE_TYPE, pool.instance_types)
+            self._require("matchExpressions", INSTANCE_TYPE, labels_of(pool.instance_types))
+        for node in pool.avoided:
+            self._require("matchFields", "metadata.name", [node], "NotIn")
+        if pool.likely_types:
+            rule = {"key": INSTANCE_TYPE, "operator": "In", "values": labels_of(pool.likely_types)}
+            preference = {"weight": 100, "preference": {"matchExpressions": [rule]}}
+            self._node_affinity().setdefault(_PREFERRED, []).append(preference)
+        # The device plugin counts cores of the node's size, and the runtime assumes 2.
+        if pool.lnc == 1:
+            self.set_variable(LNC_VARIABLE, "1")
 
     def pin_to(self, node: str) -> None:
         """Require a node. With `nodeName` a pod would fail where it should wait."""
         self._require("matchFields", "metadata.name", [node])
 
-    def _require(self, kind: str, key: str, values: Sequence[str]) -> None:
-        affinity = self.spec.setdefault("affinity", {}).setdefault("nodeAffinity", {})
-        terms = affinity.setdefault(_REQUIRED, {}).setdefault("nodeSelectorTerms", [{}])
+    def _node_affinity(self) -> Object:
+        affinity: Object = self.spec.setdefault("affinity", {}).setdefault("nodeAffinity", {})
+        return affinity
+
+    def _require(self, kind: str, key: str, values: Sequence[str], operator: str = "In") -> None:
+        required = self._node_affinity().setdefault(_REQUIRED, {})
+        terms = required.setdefault("nodeSelectorTerms", [{}])
+        rule = {"key": key, "operator": operator, "values": list(values)}
         # Terms are alternatives, so each of the template's gets the rule.
         for term in terms:
-            term.setdefault(kind, []).append({"key": key, "operator": "In", "values": list(values)})
+            term.setdefault(kind, []).append(copy.deepcopy(rule))
 
     def limit(self, resource: str, amount: object) -> None:
         limits = self.container.setdefault("resources", {}).setdefault("limits", {})

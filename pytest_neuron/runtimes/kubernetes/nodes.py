@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from datetime import datetime, timedelta, timezone
 from http import HTTPStatus
 
 from pytest_neuron.core.values import Constraints, Need
@@ -32,11 +33,22 @@ _SIZES = {
 _INSTANCE_TYPES = [f"{name}.{size}" for name, sizes in _SIZES.items() for size in sizes]
 _CORES_PER_DEVICE = {"inf1": 4, "inf2": 2, "trn1": 2, "trn2": 4, "trn3": 4, UNKNOWN: 2}
 _FIXED_CORE_SIZE = ("inf1", "inf2", "trn1")
+# A device of the other families has so many physical cores, which are paired by default.
+_PHYSICAL_CORES = 8
+# SageMaker HyperPod puts this before each instance type.
+_HYPERPOD = "ml."
+# For a new node to get its device plugin.
+_TIME_TO_JOIN = timedelta(minutes=10)
 
 
 def family_of(name: str) -> str:
     """The family of an instance type, or of a name such as `trn1n`."""
     return name[:4] if name[:4] in _CORES_PER_DEVICE else UNKNOWN
+
+
+def labels_of(instance_types: Iterable[str]) -> list[str]:
+    """Every way in which a node's label may spell these types."""
+    return [prefix + name for name in instance_types for prefix in ("", _HYPERPOD)]
 
 
 @dataclass(frozen=True)
@@ -49,6 +61,16 @@ class Node:
     devices: int
     healthy_cores: int
     is_simulated: bool
+    is_cordoned: bool = False
+
+    @property
+    def lnc(self) -> int | None:
+        """The logical core size that its launch template has fixed, on a chip that has several."""
+        if family_of(self.instance_type) in (*_FIXED_CORE_SIZE, UNKNOWN):
+            return None
+        if not (self.cores and self.devices):
+            return None
+        return _PHYSICAL_CORES * self.devices // self.cores
 
 
 @dataclass(frozen=True)
@@ -59,13 +81,35 @@ class Pool:
     # Empty for any.
     instance_types: tuple[str, ...] = ()
     cores_per_device: int = 2
-    # Of all its nodes together; None if they can't be read.
+    # Of all its nodes together; None if they can't be read, or none is up.
     cores: int | None = None
+    # The logical core size that its nodes were seen to have, on a chip that has several.
+    lnc: int | None = None
+    # The nodes of these types that have another size.
+    avoided: tuple[str, ...] = ()
+    # Where no type is required, those that have Neuron devices.
+    likely_types: tuple[str, ...] = ()
 
     @property
     def names(self) -> tuple[str, ...]:
         """The names that choose this pool again."""
         return tuple(sorted({name.partition(".")[0] for name in self.instance_types}))
+
+    def check_core_size(self, need: Need) -> None:
+        """Refuse a size at which the device plugin's ids could name a neighbour's cores."""
+        if not need.lnc or need.lnc == self.lnc or self.family in _FIXED_CORE_SIZE:
+            return
+        if self.lnc:
+            raise InputError(
+                f"{need} can't be had on this test's nodes, which have size {self.lnc}; "
+                f"mark the test with @pytest.mark.neuron(lnc={need.lnc})"
+            )
+        if need.lnc == 1 and need.cores:
+            raise InputError(
+                f"{need} would name a neighbour's cores on a node of size 2, and no node could be "
+                "seen to have size 1. Ask for whole devices, as in devices=1, or grant "
+                "ci/kubernetes-nodes-role.yaml"
+            )
 
     def width(self, need: Need) -> int:
         """The need in cores."""
@@ -94,14 +138,21 @@ def request_for(need: Need) -> tuple[str, int]:
 class Nodes:
     """What is known of the nodes that the template allows."""
 
-    def __init__(self, known: list[Node] | None, pinned_type: str | None = None) -> None:
-        """`known` is None where anything may be there."""
+    def __init__(
+        self, known: list[Node] | None, pinned_type: str | None = None, joining: Iterable[str] = ()
+    ) -> None:
+        """`known` is None where anything may be there.
+
+        `joining` has the types of new nodes that don't advertise their cores yet.
+        """
         self.known = known
         self._pinned_type = pinned_type
+        # More nodes of these types may come. An autoscaler can start the template's.
+        self._growing = {*joining, pinned_type} if pinned_type else set(joining)
 
     @classmethod
     def read(cls, connection: Connection, selector: dict[str, str]) -> Nodes:
-        pinned_type = selector.get(INSTANCE_TYPE)
+        pinned_type = selector.get(INSTANCE_TYPE, "").removeprefix(_HYPERPOD) or None
         labels = ",".join(f"{name}={value}" for name, value in selector.items())
         try:
             listed = connection.call("GET", "/api/v1/nodes", labelSelector=labels)["items"]
@@ -112,61 +163,60 @@ class Nodes:
         nodes = [node for node in map(_node_of, listed) if node.cores or node.devices]
         if pinned_type and not nodes:
             return cls(None, pinned_type)  # an autoscaler may start one
-        return cls(nodes, pinned_type)
+        return cls(nodes, pinned_type, map(_type_of, filter(_is_joining, listed)))
 
     def choose(self, needs: Sequence[Need], families: Sequence[str] = ()) -> Pool:
         """The first family that could meet every need, or `Unsuitable`."""
-        reasons = []
-        for pool in self._pools(families):
-            reason = self._why_not(pool, needs)
-            if reason is None:
-                return pool
-            reasons.append(reason)
+        wanted = Constraints(tuple(families))
+        in_service = [node for node in self.known or () if not node.is_cordoned]
+        # A cordon passes, so it is no reason to skip. Such nodes are the last resort.
+        for nodes in (in_service, self.known or []):
+            reasons = []
+            for pool in self._pools(nodes, wanted, needs):
+                reason = self._why_not(pool, _nodes_in(pool, nodes), needs)
+                if reason is None:
+                    return pool
+                reasons.append(reason)
         if families and not reasons:
             raise OtherChip(self._describe())
         raise Unsuitable("; ".join(reasons) or self._describe())
 
-    def _pools(self, names: Sequence[str]) -> list[Pool]:
-        types = set(_INSTANCE_TYPES)
-        if self.known is not None:
-            types = {node.instance_type for node in self.known}
-        elif self._pinned_type:
-            types = {self._pinned_type}
-        elif not names:
-            return [Pool()]
-        if names:
-            types = {name for name in types if Constraints(tuple(names)).allows(name)}
+    def _pools(self, nodes: list[Node], wanted: Constraints, needs: Sequence[Need]) -> list[Pool]:
+        present = {node.instance_type for node in nodes} | self._growing
+        if self.known is None and not present:
+            if not wanted.families:
+                return [Pool(likely_types=tuple(_INSTANCE_TYPES))]
+            present = set(_INSTANCE_TYPES)
+        present = set(filter(wanted.allows, present))
+        allowed = present | set(filter(wanted.allows, _INSTANCE_TYPES))
         # Only older software runs on inf1.
-        families = sorted(set(map(family_of, types)), key=lambda name: (name == "inf1", name))
-        return [self._pool(family, types, names) for family in families]
+        families = sorted(set(map(family_of, present)), key=lambda name: (name == "inf1", name))
+        pools = []
+        for family in families:
+            types = {name for name in allowed if family_of(name) == family}
+            alike = [node for node in nodes if node.instance_type in types]
+            sizes = sorted({node.lnc for node in alike}, key=lambda lnc: lnc != 2)
+            pools += [_pool_of(family, types, alike, lnc) for lnc in sizes]
+            if not alike:
+                pools.append(_unseen_pool(family, types, needs))
+        return pools
 
-    def _pool(self, family: str, present: set[str], names: Sequence[str]) -> Pool:
-        types = {name for name in (*present, *_INSTANCE_TYPES) if family_of(name) == family}
-        if names:
-            types = {name for name in types if Constraints(tuple(names)).allows(name)}
-        per_device = _CORES_PER_DEVICE[family]
-        cores = None
-        if self.known is not None:
-            nodes = [node for node in self.known if node.instance_type in types]
-            cores = sum(node.cores for node in nodes)
-            if nodes[0].cores and nodes[0].devices:
-                per_device = nodes[0].cores // nodes[0].devices
-        # Such a node may have no label for its type.
-        selected = () if family == UNKNOWN else tuple(sorted(types))
-        return Pool(family, selected, per_device, cores)
-
-    def _why_not(self, pool: Pool, needs: Sequence[Need]) -> str | None:
+    def _why_not(self, pool: Pool, nodes: list[Node], needs: Sequence[Need]) -> str | None:
         if pool.family in _FIXED_CORE_SIZE and any(need.lnc == 2 for need in needs):
             return f"{pool.family} has only logical core size 1"
-        if self.known is None or pool.cores is None or not needs:
+        if pool.lnc and any(need.lnc not in (None, pool.lnc) for need in needs):
+            return f"the {pool.family} nodes' launch template has fixed the size at {pool.lnc}"
+        if pool.cores is None or not needs:
             return None
-        nodes = [node for node in self.known if family_of(node.instance_type) == pool.family]
+        growing = {name for name in self._growing if family_of(name) == pool.family}
+        if growing - {node.instance_type for node in nodes}:
+            return None
         largest = max(nodes, key=lambda node: node.cores)
         # A test's own lease may be divided among pods, and so among nodes.
         widest = max(pool.width(need) if need.server else 0 for need in needs)
         if widest > largest.cores:
             return f"the largest node, {_name(largest)}, has {count(largest.cores, 'core')}"
-        if sum(map(pool.width, needs)) > pool.cores:
+        if sum(map(pool.width, needs)) > pool.cores and not growing:
             return f"the {pool.family} nodes have {count(pool.cores, 'core')} in all"
         return None
 
@@ -180,8 +230,60 @@ class Nodes:
         return f"no node of the cluster advertises {CORES}"
 
 
+def _pool_of(family: str, types: set[str], alike: list[Node], lnc: int | None) -> Pool:
+    """The pool of those among the nodes that have this core size."""
+    nodes = [node for node in alike if node.lnc == lnc]
+    per_device = _CORES_PER_DEVICE[family]
+    if nodes[0].cores and nodes[0].devices:
+        per_device = nodes[0].cores // nodes[0].devices
+    return Pool(
+        family,
+        _selectable(family, types),
+        per_device,
+        cores=sum(node.cores for node in nodes),
+        lnc=lnc,
+        avoided=tuple(node.name for node in alike if node.lnc != lnc),
+    )
+
+
+def _unseen_pool(family: str, types: set[str], needs: Sequence[Need]) -> Pool:
+    per_device = _CORES_PER_DEVICE[family]
+    if family not in (*_FIXED_CORE_SIZE, UNKNOWN) and any(need.lnc == 1 for need in needs):
+        per_device = _PHYSICAL_CORES
+    return Pool(family, _selectable(family, types), per_device)
+
+
+def _selectable(family: str, types: set[str]) -> tuple[str, ...]:
+    """A node of no known family may have no label for its type."""
+    return () if family == UNKNOWN else tuple(sorted(types))
+
+
+def _nodes_in(pool: Pool, nodes: list[Node]) -> list[Node]:
+    return [
+        node
+        for node in nodes
+        if family_of(node.instance_type) == pool.family
+        and node.instance_type in (pool.instance_types or [node.instance_type])
+        and node.lnc == pool.lnc
+    ]
+
+
 def _name(node: Node) -> str:
     return node.instance_type or node.name
+
+
+def _type_of(node: Object) -> str:
+    label: str = node["metadata"].get("labels", {}).get(INSTANCE_TYPE, "")
+    return label.removeprefix(_HYPERPOD)
+
+
+def _is_joining(node: Object) -> bool:
+    """Whether it is a new Neuron node, whose device plugin has yet to start."""
+    created = node["metadata"].get("creationTimestamp")
+    if not created or family_of(_type_of(node)) == UNKNOWN or _node_of(node).cores:
+        return False
+    age = datetime.now(timezone.utc) - datetime.strptime(created, "%Y-%m-%dT%H:%M:%S%z")
+    return age < _TIME_TO_JOIN
 
 
 def _node_of(node: Object) -> Node:
@@ -189,9 +291,10 @@ def _node_of(node: Object) -> Node:
     capacity = node["status"].get("capacity", {})
     return Node(
         node["metadata"]["name"],
-        labels.get(INSTANCE_TYPE, ""),
+        _type_of(node),
         int(capacity.get(CORES, 0)),
         int(capacity.get(DEVICES, 0)),
         int(node["status"].get("allocatable", {}).get(CORES, 0)),
         SIMULATED in labels,
+        bool(node.get("spec", {}).get("unschedulable")),
     )

@@ -26,11 +26,12 @@ class Share(Devices):
 
     @classmethod
     def of(cls, need: Need, pool: Pool, taker: str, must_be_real: bool = False) -> Share:
+        pool.check_core_size(need)
         resource, amount = request_for(need)
         return cls(
             family=pool.family,
             driver_version=None,
-            lnc=need.lnc or 1,
+            lnc=need.lnc or pool.lnc or 1,
             cores=(),
             cores_seen=tuple(range(pool.width(need))),
             nodes=(),
@@ -51,4 +52,10 @@ class Share(Devices):
             on_the_node = f"/dev/neuron{device.minor}"
             in_the_pod = f"/dev/neuron{device.index}"
             nodes.append(Node(device.minor, Path(on_the_node), on_the_node, in_the_pod))
-        return dataclasses.replace(self, cores=grant.cores, nodes=tuple(nodes), lnc=grant.lnc)
+        return dataclasses.replace(
+            self,
+            cores=grant.cores,
+            nodes=tuple(nodes),
+            lnc=grant.lnc,
+            driver_version=grant.driver_version,
+        )
