@@ -21,21 +21,8 @@ install() {
     apt-get install -y -qq --no-install-recommends curl iproute2 iptables procps python3
   fi
   [ -e "$tools/installed" ] && return
-  local apt=$work/apt mirror release suite deb
-  mkdir -p "$tools" "$apt/lists/partial"
-  release=$(sed -n 's/^VERSION_CODENAME=//p' /etc/os-release)
-  # shellcheck disable=SC2016  # apt's own placeholders
-  mirror=$(apt-get indextargets --no-release-info --format '$(REPO_URI)' \
-    "Release: $release" "Component: main" | sed -n 1p)
-  for suite in forky "$release"; do
-    echo "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $mirror $suite main"
-  done >"$apt/list"
-  local options=(-qq -o "Dir::Etc::SourceList=$apt/list" -o Dir::Etc::SourceParts=-
-    -o "Dir::State::Lists=$apt/lists" -o "Dir::Cache=$apt" -o APT::Sandbox::User=root)
-  apt-get "${options[@]}" update
-  (cd "$apt" && apt-get "${options[@]}" download {docker.io,containerd,tini-static,catatonit}/forky \
-    {rootlesskit,uidmap}/"$release")
-  for deb in "$apt"/*.deb; do dpkg-deb -x "$deb" "$tools"; done
+  "$checkout/ci/unpack-debs.sh" "$tools" {docker.io,containerd,tini-static,catatonit}/forky \
+    rootlesskit uidmap
   chmod u-s "$tools"/usr/bin/new?idmap
   rm -rf "$tools/conda"
   micromamba create -q -y -p "$tools/conda" -c conda-forge podman=5 aardvark-dns slirp4netns
