@@ -12,7 +12,7 @@ from benchmarks.overhead import COMMAND
 from benchmarks.tools import engine_or_none, scratch
 from pytest_neuron import HTTPServer
 from pytest_neuron.runtimes.kubernetes.connection import Connection
-from pytest_neuron.runtimes.kubernetes.nodes import CORES
+from pytest_neuron.runtimes.kubernetes.mechanisms.device_plugin import CORES
 
 ROUNDS = 10
 MANY = 50

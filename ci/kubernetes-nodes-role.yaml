@@ -5,6 +5,8 @@ kind: ClusterRole
 metadata: {name: pytest-neuron-nodes}
 rules:
   - {apiGroups: [""], resources: [nodes], verbs: [list]}
+  # Under DRA, these say which devices a node has.
+  - {apiGroups: [resource.k8s.io], resources: [resourceslices], verbs: [list]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

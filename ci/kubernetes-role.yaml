@@ -15,6 +15,8 @@ rules:
   - {apiGroups: [""], resources: [events], verbs: [list]}
   # For the empty Job that owns all the rest, and takes it along when the run dies.
   - {apiGroups: [batch], resources: [jobs], verbs: [create, patch, delete]}
+  # For DRA. A cluster that has only the device plugin can do without.
+  - {apiGroups: [resource.k8s.io], resources: [resourceclaimtemplates], verbs: [create]}
 ---
 apiVersion: v1
 kind: ServiceAccount

@@ -1,22 +1,25 @@
-"""The doctor's checks of a Kubernetes cluster. They make nothing in it."""
+"""The doctor's checks of a Kubernetes cluster. They run nothing in it."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from pytest_neuron.backend.cluster_host import open_cluster
 from pytest_neuron.cli.checks import FAIL, OK, WARN, Check
+from pytest_neuron.core.values import Need
 from pytest_neuron.errors import EngineError, InputError
 from pytest_neuron.runtimes.kubernetes.cluster import Cluster
+from pytest_neuron.runtimes.kubernetes.discovery import find_mechanism
 from pytest_neuron.runtimes.kubernetes.manifest import PodManifest
-from pytest_neuron.runtimes.kubernetes.nodes import CORES, Node, Pool
+from pytest_neuron.runtimes.kubernetes.mechanisms import DRA, Mechanism
+from pytest_neuron.runtimes.kubernetes.nodes import Node, Pool
 from pytest_neuron.settings import Settings
 from pytest_neuron.util.ranges import count
 
-# As in ci/kubernetes-role.yaml: each resource's group, and its verbs.
+# What every run needs of ci/kubernetes-role.yaml: each resource's group, and its verbs.
 RIGHTS = {
     "pods": ("", ("create", "list", "watch", "delete")),
     "pods/log": ("", ("get",)),
@@ -45,17 +48,32 @@ def check_cluster(settings: Settings, image: str | None) -> list[Check]:
 def _examine(cluster: Cluster) -> Iterator[Check]:
     version = cluster.connection.call("GET", "/version")["gitVersion"]
     yield Check("cluster", OK, f"{cluster.connection}, Kubernetes {version}")
-    rights = _rights(cluster)
+    nodes = cluster.nodes.known
+    mechanisms = list(dict.fromkeys(node.mechanism for node in nodes or ()))
+    needed = dict(RIGHTS)
+    for mechanism in mechanisms:
+        needed |= mechanism.rights
+    rights = _rights(cluster, needed)
     yield rights
     if rights.status == OK:
-        yield _pod(cluster)
-    yield _device_plugin(cluster.nodes.known)
+        for mechanism in mechanisms or [find_mechanism(cluster)]:
+            yield _pod(cluster, mechanism)
+    if not nodes:
+        yield _no_nodes(cluster)
+        return
+    for mechanism in mechanisms:
+        yield _devices(mechanism, [node for node in nodes if node.mechanism is mechanism])
 
 
-def _rights(cluster: Cluster) -> Check:
+def _missing(cluster: Cluster, needed: Mapping[str, tuple[str, tuple[str, ...]]]) -> list[str]:
     missing = []
-    for name, (group, verbs) in RIGHTS.items():
+    for name, (group, verbs) in needed.items():
         missing += [f"{verb} {name}" for verb in verbs if not _may(cluster, verb, group, name)]
+    return missing
+
+
+def _rights(cluster: Cluster, needed: Mapping[str, tuple[str, tuple[str, ...]]]) -> Check:
+    missing = _missing(cluster, needed)
     if missing:
         fix = "Grant the Role in pytest-neuron's ci/kubernetes-role.yaml."
         return Check("rights", FAIL, f"this user may not {', '.join(missing)}", fix)
@@ -75,25 +93,40 @@ def _may(cluster: Cluster, verb: str, group: str, name: str) -> bool:
     return bool(review["status"]["allowed"])
 
 
-def _pod(cluster: Cluster) -> Check:
+def _pod(cluster: Cluster, mechanism: Mechanism) -> Check:
     """A dry run meets the namespace's policies and quotas, and the template's mistakes."""
-    manifest = PodManifest(cluster, "doctor", "none", Pool())
-    manifest.limit(CORES, 1)
+    pool = Pool(mechanism=mechanism)
+    manifest = PodManifest(cluster, "doctor", "none", pool)
+    manifest.ask_for(pool.request_for(Need(cores=1)))
     try:
-        cluster.connection.call("POST", cluster.connection.path("pods"), manifest.pod, dryRun="All")
+        for resource, body in {**manifest.objects, "pods": manifest.pod}.items():
+            cluster.connection.call("POST", cluster.connection.path(resource), body, dryRun="All")
     except EngineError as error:
         return Check("pod", FAIL, error.problem, "Change --neuron-kube-template to suit.")
     return Check("pod", OK, "the cluster would admit a pod with one core")
 
 
-def _device_plugin(nodes: list[Node] | None) -> Check:
-    name = "device plugin"
-    if nodes is None:
-        fix = "To have needs checked against the nodes, grant ci/kubernetes-nodes-role.yaml."
-        return Check(name, WARN, "no node could be looked at", fix)
-    if not nodes:
-        fix = "Add a Neuron node, install the Neuron device plugin, and check the nodeSelector."
-        return Check(name, FAIL, f"no node advertises {CORES}", fix)
+def _no_nodes(cluster: Cluster) -> Check:
+    name = "devices"
+    if cluster.nodes.known is not None:
+        fix = (
+            "Add a Neuron node, and check the nodeSelector. A node needs AWS's DRA driver or its "
+            "device plugin, but never both: each would give out the other's devices."
+        )
+        return Check(name, FAIL, "no node offers Neuron devices", fix)
+    text = "no node's devices could be looked at"
+    fix = "To have needs checked against the nodes, grant ci/kubernetes-nodes-role.yaml."
+    missing = _missing(cluster, DRA.rights)
+    if missing:
+        text += f", and DRA can't be used, since this user may not {', '.join(missing)}"
+        fix += " For DRA, grant ci/kubernetes-role.yaml."
+    elif cluster.nodes.mechanism:
+        text += f"; pods will ask the {cluster.nodes.mechanism.name}"
+    return Check(name, WARN, text, fix)
+
+
+def _devices(mechanism: Mechanism, nodes: list[Node]) -> Check:
+    name = mechanism.name
     by_type = defaultdict(list)
     for node in nodes:
         by_type[node.instance_type or "of no stated type"].append(node)
@@ -104,5 +137,5 @@ def _device_plugin(nodes: list[Node] | None) -> Check:
     sick = [node.name for node in nodes if node.healthy_cores < node.cores]
     if sick:
         listed.append(f"unhealthy cores on {', '.join(sick)}")
-        return Check(name, WARN, "; ".join(listed), "Read the device plugin's log on those nodes.")
+        return Check(name, WARN, "; ".join(listed), f"Read the {name}'s log on those nodes.")
     return Check(name, OK, "; ".join(listed))

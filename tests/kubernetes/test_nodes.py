@@ -10,7 +10,8 @@ from pytest_neuron.errors import InputError, Unsuitable
 from pytest_neuron.runtimes.kubernetes import runtime
 from pytest_neuron.runtimes.kubernetes.images import Contents
 from pytest_neuron.runtimes.kubernetes.manifest import PodManifest
-from pytest_neuron.runtimes.kubernetes.nodes import CORES, DEVICES, INSTANCE_TYPE
+from pytest_neuron.runtimes.kubernetes.mechanisms.device_plugin import CORES, DEVICES
+from pytest_neuron.runtimes.kubernetes.nodes import INSTANCE_TYPE
 
 SIZE_ONE = {"name": "NEURON_LOGICAL_NC_CONFIG", "value": "1"}
 

@@ -12,7 +12,7 @@ from pytest_neuron import TGI, VLLM, HTTPServer, Job, JobError, LoadError, NoEvi
 from pytest_neuron.errors import InputError
 from pytest_neuron.runtimes.kubernetes import pending, release, scripts
 from pytest_neuron.runtimes.kubernetes.connection import ClusterError
-from pytest_neuron.runtimes.kubernetes.nodes import CORES, DEVICES
+from pytest_neuron.runtimes.kubernetes.mechanisms.device_plugin import CORES, DEVICES
 
 pytestmark = pytest.mark.cluster
 
@@ -53,9 +53,9 @@ def test_vllm_is_recognised_checked_and_released_on_the_last_device(cluster, on_
     assert server.exit_code == 0
     server.assert_cores_released()
     release = harness.supervisor.portion.release
-    assert release.explain().endswith(
-        f"-probe-{harness.allocator.cluster.owner}-5 saw core 3 of {cluster.node} unmarked"
-    )
+    first_probe = f"-probe-{harness.allocator.cluster.owner}-3 "
+    assert first_probe not in release.explain()
+    assert release.explain().endswith(f"saw core 3 of {cluster.node} unmarked")
     assert "waiting for a node" in harness.emitted("ServerChanged")[-1].record["phases"]
 
 

@@ -144,4 +144,4 @@ def test_the_doctor(cluster, cluster_runs, monkeypatch):
     elsewhere = cluster_runs.command("doctor", *cluster.flags(), "--neuron-kube-namespace=default")
     assert elsewhere.returncode == 1
     assert "may not create pods, " in elsewhere.stdout
-    assert "warn device plugin" in elsewhere.stdout
+    assert "warn devices" in elsewhere.stdout

@@ -26,7 +26,9 @@ from pytest_neuron.runtimes.kubernetes.connection import ClusterError
 from pytest_neuron.runtimes.kubernetes.grant import read_grant
 from pytest_neuron.runtimes.kubernetes.images import Contents
 from pytest_neuron.runtimes.kubernetes.logs import LogReader
-from pytest_neuron.runtimes.kubernetes.nodes import CORES, DEVICES, INSTANCE_TYPE, Node, Nodes, Pool
+from pytest_neuron.runtimes.kubernetes.mechanisms import DRA
+from pytest_neuron.runtimes.kubernetes.mechanisms.device_plugin import DEVICES
+from pytest_neuron.runtimes.kubernetes.nodes import INSTANCE_TYPE, Node, Nodes, Pool
 from pytest_neuron.runtimes.kubernetes.room import Room
 from pytest_neuron.runtimes.kubernetes.template import Template
 from pytest_neuron.runtimes.kubernetes.watch import PodState
@@ -118,7 +120,7 @@ def test_the_doctor_asks_for_just_the_rights_of_the_role():
     granted = {}
     for rule in role["rules"]:
         granted |= dict.fromkeys(rule["resources"], (*rule["apiGroups"], tuple(rule["verbs"])))
-    assert granted == RIGHTS
+    assert granted == RIGHTS | DRA.rights
 
 
 def test_the_docs_list_every_cause():
@@ -137,6 +139,7 @@ def test_the_docs_list_every_cause():
         ("", "Expected `object`"),
         ("spec: {containers: [{}, {}]}", "several containers"),
         ("spec: {containers: [{env: {A: b}}]}", r"Expected `array`.*containers\[0\].env"),
+        ("spec: {resourceClaims: [{}], containers: [{resources: {claims: [{}]}}]}", "its own"),
         ("spec: {hostPID: true}", "hostPID is refused"),
         ("spec: {containers: [{args: [x]}]}", "args is refused"),
         ("spec: {containers: [{resources: {limits: {aws.amazon.com/neuron: 1}}}]}", "its own"),
@@ -202,7 +205,7 @@ def test_the_family_is_settled_first(nodes, need, families, family):
 @pytest.mark.parametrize(
     ("nodes", "need", "families", "reason"),
     [
-        (Nodes([]), Need(1), (), "no node of the cluster advertises"),
+        (Nodes([]), Need(1), (), "no node of the cluster offers .* by DRA"),
         (Nodes(MIXED), Need(1), ("trn2",), "the cluster has inf1.xlarge, inf2.xlarge, trn1n"),
         (Nodes(MIXED), Need(devices=2, server=True), ("inf2",), "inf2.xlarge, has 2 cores"),
         (Nodes(None, "inf2.xlarge"), Need(1), ("trn1",), "the pod template selects inf2.xlarge"),
@@ -414,7 +417,8 @@ def pods_of(*descriptions):
             "ownerReferences": [{"uid": process}],
             "annotations": {deadlock.FAMILY: "inf2", deadlock.TAKER: f"fixture {process}"},
         }
-        spec = {"containers": [{"resources": {"limits": {CORES: cores}}}]}
+        metadata["annotations"][deadlock.CORES] = cores
+        spec = {}
         if verb == "holds":
             spec["nodeName"] = "node"
         pods.append(PodState({"metadata": metadata, "spec": spec}))

@@ -13,6 +13,7 @@ from pytest_neuron.core.events import Reporter
 from pytest_neuron.core.values import Constraints, Need, Release, Settlement, worst
 from pytest_neuron.errors import InputError, LeaseError, hide_expected
 from pytest_neuron.runtimes.kubernetes.cluster import Cluster
+from pytest_neuron.runtimes.kubernetes.discovery import find_mechanism
 from pytest_neuron.runtimes.kubernetes.nodes import Pool
 from pytest_neuron.runtimes.kubernetes.portion import PodPortion
 from pytest_neuron.runtimes.kubernetes.release import unverified
@@ -49,12 +50,13 @@ class ClusterLeases:
         on_queued: Callable[[], None],
     ) -> list[ClusterAllocation]:
         asked_at = time.time()
+        find_mechanism(self.cluster)
         pool = self.cluster.nodes.choose(needs, constraints.families)
         made = [ClusterAllocation(self, need, pool, label, constraints.real) for need in needs]
         on_queued()
         together = [*self._open, *made]
         if len(together) > 1:
-            cores = sum(allocation.width for allocation in together)
+            cores = sum(allocation.footprint for allocation in together)
             if not self.make_room(pool, cores, wait):
                 return []
         for allocation in made:
@@ -102,6 +104,7 @@ class ClusterAllocation:
         self.id = f"{leases.cluster.owner}.{next(_numbers)}"
         self.devices: Devices = Share.of(need, pool, taker)
         self.width = pool.width(need)
+        self.footprint = pool.footprint(need)
         self.environment: Environment = {}
         self.waited = 0.0
         self.open_to_the_test = False
@@ -126,7 +129,7 @@ class ClusterAllocation:
         leases = self._leases
         need = dataclasses.replace(need, lnc=need.lnc or self._lnc)
         leases.cluster.nodes.choose([need], self._pool.names)
-        width = self._pool.width(need)
+        width = self._pool.at_core_size(need.lnc).width(need)
         wanted = width + sum(len(one.share.cores_seen) for one in self._portions if _has_cores(one))
         if wanted > self.width:
             raise InputError(
@@ -135,7 +138,7 @@ class ClusterAllocation:
                 f"@pytest.mark.neuron(cores={wanted})"
             )
         if width < self.width and not need.earlier:
-            leases.make_room(self._pool, self.width)
+            leases.make_room(self._pool, self.footprint)
         portion = PodPortion(
             self.new_tag(),
             holder,

@@ -30,7 +30,7 @@ _CHANNELS = "v4.channel.k8s.io"
 _STDOUT = 1
 _STATUS = 3
 _LONGEST_OUTPUT = 1 << 24
-_GROUPS = {"jobs": "apis/batch/v1"}
+_GROUPS = {"jobs": "apis/batch/v1", "resourceclaimtemplates": "apis/resource.k8s.io/v1"}
 _WAYS_OUT = {
     401: "Renew the context's credentials.",
     403: "If a right is missing, grant the Role in pytest-neuron's ci/kubernetes-role.yaml.",

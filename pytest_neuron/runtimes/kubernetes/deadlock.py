@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from pytest_neuron.runtimes.kubernetes.nodes import CORES, DEVICES, Pool
+from pytest_neuron.runtimes.kubernetes.nodes import Pool
 from pytest_neuron.runtimes.kubernetes.watch import PodState
 from pytest_neuron.util.ranges import count
 
 # The annotations of a server's pod that has cores.
 FAMILY = "pytest-neuron/family"
 TAKER = "pytest-neuron/taker"
+CORES = "pytest-neuron/cores"
 
 
 def describe_deadlock(name: str, pods: Sequence[PodState], pool: Pool) -> str | None:
@@ -22,8 +23,8 @@ def describe_deadlock(name: str, pods: Sequence[PodState], pool: Pool) -> str | 
     waiters = {_process_of(pod) for pod in waiting}
     held = [pod for pod in live if pod.node and _process_of(pod) in waiters]
     # All the other cores come back by themselves.
-    within_reach = pool.cores - sum(_cores_of(pod, pool) for pod in held)
-    if any(_cores_of(pod, pool) <= within_reach for pod in waiting):
+    within_reach = pool.cores - sum(map(_cores_of, held))
+    if any(_cores_of(pod) <= within_reach for pod in waiting):
         return None
 
     holders = {_process_of(pod) for pod in held}
@@ -31,7 +32,7 @@ def describe_deadlock(name: str, pods: Sequence[PodState], pool: Pool) -> str | 
     if not stuck or max(stuck, key=_order_of).name != name:
         return None
     listed = ", ".join(
-        f"{pod.annotations[TAKER]} holds {count(_cores_of(pod, pool), 'core')}" for pod in held
+        f"{pod.annotations[TAKER]} holds {count(_cores_of(pod), 'core')}" for pod in held
     )
     return f"the nodes have {count(pool.cores, 'core')}, and {listed}"
 
@@ -46,9 +47,8 @@ def _process_of(pod: PodState) -> str:
     return str(pod.pod["metadata"]["ownerReferences"][0]["uid"])
 
 
-def _cores_of(pod: PodState, pool: Pool) -> int:
-    limits = pod.pod["spec"]["containers"][0]["resources"]["limits"]
-    return int(limits.get(CORES, 0)) + int(limits.get(DEVICES, 0)) * pool.cores_per_device
+def _cores_of(pod: PodState) -> int:
+    return int(pod.annotations[CORES])
 
 
 def _order_of(pod: PodState) -> tuple[str, str]:

@@ -1,4 +1,4 @@
-"""The cores that the device plugin gave to a pod, as read inside that pod."""
+"""The cores that the cluster gave to a pod, as read inside that pod."""
 
 from __future__ import annotations
 
@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from pytest_neuron.errors import InputError
 from pytest_neuron.util.ranges import name_ids, parse_ids
 
+# In a pod that is to use only so many of its devices' cores.
+CORES_USED_VARIABLE = "PYTEST_NEURON_CORES_USED"
 _LINE = re.compile(r"^grant (\w+)=(.*)$", re.MULTILINE)
 # Only a device of so many physical cores joins them in pairs.
 _PAIRED = 8
@@ -33,6 +35,12 @@ class Grant:
     cores: tuple[int, ...]
     is_simulated: bool
     driver_version: str | None
+    # Those that came with its devices, and that it is not meant to use.
+    spare: tuple[int, ...] = ()
+
+    @property
+    def cores_per_device(self) -> int:
+        return self.devices[0].physical_cores // self.lnc
 
     def slots_of(self, cores: tuple[int, ...] | None = None) -> set[int]:
         """The physical cores, whose numbers don't depend on the logical core size."""
@@ -53,7 +61,8 @@ def read_grant(text: str, node: str) -> Grant | None:
     try:
         described = [value.split() for name, value in lines if name == "device"]
         devices = sorted((Device(*map(int, one)) for one in described), key=lambda one: one.index)
-        visible = parse_ids(facts["visible"]) if facts["visible"] else None
+        used = int(facts["used"]) if facts.get("used") else None
+        visible = parse_ids(facts["visible"]) if facts["visible"] and not used else None
         physical = devices[0].physical_cores
         lnc = int(facts["lnc"] or 2) if physical == _PAIRED else 1
     except (InputError, ValueError, TypeError, LookupError):
@@ -64,7 +73,9 @@ def read_grant(text: str, node: str) -> Grant | None:
     if cores is None:
         return None
     is_simulated = bool(facts.get("simulated"))
-    return Grant(node, tuple(devices), lnc, cores, is_simulated, facts.get("driver") or None)
+    driver = facts.get("driver") or None
+    spare = cores[used:] if used else ()
+    return Grant(node, tuple(devices), lnc, cores[:used], is_simulated, driver, spare)
 
 
 def _on_the_node(

@@ -17,9 +17,9 @@ from pytest_neuron.errors import EngineError, InputError
 from pytest_neuron.runtimes.kubernetes import deadlock, options, scripts
 from pytest_neuron.runtimes.kubernetes.cluster import SERVER, Cluster
 from pytest_neuron.runtimes.kubernetes.copies import Copies
+from pytest_neuron.runtimes.kubernetes.grant import CORES_USED_VARIABLE
 from pytest_neuron.runtimes.kubernetes.images import Contents
 from pytest_neuron.runtimes.kubernetes.manifest import PodManifest, literal
-from pytest_neuron.runtimes.kubernetes.nodes import DEVICES
 from pytest_neuron.runtimes.kubernetes.share import Share
 from pytest_neuron.runtimes.launches import ContainerLaunch
 from pytest_neuron.util.ranges import count, format_ids
@@ -44,6 +44,7 @@ class PodLaunch(ContainerLaunch):
         self._look = look
         self._contents: Contents | None = None
         self._copies = Copies()
+        self._takes_a_list_of_cores = True
         # Where a job writes what is to be fetched.
         self.output_in_the_pod: str | None = None
         # None until it has been started.
@@ -132,33 +133,32 @@ class PodLaunch(ContainerLaunch):
         return target
 
     def pin(self, variable: str = CORES_VARIABLE, cores: int | None = None) -> None:
-        """Leave pinning to the device plugin, which a variable of the pod's own would override."""
+        """Leave pinning to the cluster, which a variable of the pod's own would override."""
         self.pinned_cores = cores
         self.env |= dict.fromkeys(_SET_BY_THE_CLUSTER)
-        if not self.devices.amount:
+        if not self.devices.request:
             return
         self.env |= self.devices.variables
         if variable != CORES_VARIABLE:
+            self._takes_a_list_of_cores = False
             self._take_whole_devices()
             self.env[variable] = format_ids(self.devices.cores_seen[:cores])
 
     def avoid_a_list_of_cores(self) -> None:
         """Ask for whole devices if the cores fill them: the device plugin then writes no list."""
-        cores = len(self.devices.cores_seen)
-        if cores and cores % self.devices.pool.cores_per_device == 0:
-            self._take_whole_devices()
+        if len(self.devices.cores_seen) % self.devices.pool.cores_per_device == 0:
+            self.devices = self.devices.on_whole_devices()
 
     def _take_whole_devices(self) -> None:
         """Ask for devices, for a server that refuses the variable that comes with single cores."""
         cores = len(self.devices.cores_seen)
-        per_device = self.devices.pool.cores_per_device
-        if cores % per_device:
+        pool = self.devices.pool
+        if pool.mechanism.gives_single_cores and cores % pool.cores_per_device:
             raise InputError(
                 f"this server refuses the {CORES_VARIABLE} that the device plugin sets for "
                 f"{count(cores, 'core')}; give it whole devices, as in devices=1"
             )
-        amount = cores // per_device
-        self.devices = dataclasses.replace(self.devices, resource=DEVICES, amount=amount)
+        self.devices = self.devices.on_whole_devices()
 
     def check(self) -> None:
         self.build(lambda text: text)
@@ -167,12 +167,6 @@ class PodLaunch(ContainerLaunch):
         """Make the pod's manifest. Whatever `redact` would mask goes into the Secret."""
         options.check(self.engine_options)
         manifest = PodManifest(self._cluster, SERVER, self.image.name, self.devices.pool)
-        if self.devices.amount:
-            manifest.limit(self.devices.resource, self.devices.amount)
-            manifest.pod["metadata"]["annotations"] |= {
-                deadlock.FAMILY: self.devices.family,
-                deadlock.TAKER: redact(self.devices.taker),
-            }
         if self.workdir:
             manifest.container["workingDir"] = self.workdir
         if self.main_process:
@@ -181,10 +175,26 @@ class PodLaunch(ContainerLaunch):
         if "PYTEST_NEURON_WORKER_RANGES" in self.env:
             manifest.set_variable("PYTEST_NEURON_RANGES_ARE_POSITIONS", "1")
         self._add_variables(manifest, redact)
+        self._add_cores(manifest, redact)
         self._add_command(manifest, redact)
         self._add_files(manifest)
         options.apply(self.engine_options, manifest)
         return manifest
+
+    def _add_cores(self, manifest: PodManifest, redact: Callable[[str], str]) -> None:
+        share = self.devices
+        if share.request is None:
+            return
+        manifest.ask_for(share.request)
+        manifest.pod["metadata"]["annotations"] |= {
+            deadlock.FAMILY: share.family,
+            deadlock.TAKER: redact(share.taker),
+            deadlock.CORES: str(share.pool.cores_in(share.request)),
+        }
+        if share.has_spare_cores:
+            manifest.set_variable(CORES_USED_VARIABLE, str(len(share.cores_seen)))
+            if self._takes_a_list_of_cores:
+                manifest.set_variable(CORES_VARIABLE, format_ids(share.cores_seen))
 
     def _add_variables(self, manifest: PodManifest, redact: Callable[[str], str]) -> None:
         for name, value in self.env.items():
@@ -240,7 +250,8 @@ class PodLaunch(ContainerLaunch):
         if self.output_in_the_pod:
             lines.append(f"# It stays until you make {self.workspace}/fetched in it.")
         lines.append(f"{shlex.join(kubectl)} create -f - <<'END OF THE POD'")
-        lines += [yaml.safe_dump({**pod, "metadata": metadata}).rstrip(), "END OF THE POD"]
+        documents = [*self.manifest.objects.values(), {**pod, "metadata": metadata}]
+        lines += [yaml.safe_dump_all(documents).rstrip(), "END OF THE POD"]
         return "\n".join(lines)
 
 

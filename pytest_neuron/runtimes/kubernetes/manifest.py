@@ -9,7 +9,10 @@ from collections.abc import Sequence
 from pytest_neuron.core.variables import LNC_VARIABLE
 from pytest_neuron.runtimes.kubernetes.cluster import ROLE_LABEL, Cluster
 from pytest_neuron.runtimes.kubernetes.connection import Object
-from pytest_neuron.runtimes.kubernetes.nodes import DEVICES, INSTANCE_TYPE, Pool, labels_of
+from pytest_neuron.runtimes.kubernetes.mechanisms import Request
+from pytest_neuron.runtimes.kubernetes.mechanisms.base import Wording
+from pytest_neuron.runtimes.kubernetes.mechanisms.device_plugin import DEVICES
+from pytest_neuron.runtimes.kubernetes.nodes import INSTANCE_TYPE, Pool, labels_of
 
 _REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 _PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
@@ -29,7 +32,7 @@ def literal(text: str) -> str:
 
 
 class PodManifest:
-    """One pod, and the Secret that it needs."""
+    """One pod, and the objects that it needs."""
 
     def __init__(self, cluster: Cluster, role: str, image: str, pool: Pool) -> None:
         self.name = cluster.new_name(role)
@@ -37,6 +40,9 @@ class PodManifest:
         self.spec: Object = self.pod["spec"]
         self.container: Object = self.spec["containers"][0]
         self.secret: dict[str, bytes] = {}
+        # Those that ask for its devices, by their resource.
+        self.objects: dict[str, Object] = {}
+        self._mechanism = pool.mechanism
         metadata = self.pod["metadata"]
         metadata["name"] = self.name
         metadata["labels"][ROLE_LABEL] = role
@@ -67,7 +73,7 @@ class PodManifest:
             rule = {"key": INSTANCE_TYPE, "operator": "In", "values": labels_of(pool.likely_types)}
             preference = {"weight": 100, "preference": {"matchExpressions": [rule]}}
             self._node_affinity().setdefault(_PREFERRED, []).append(preference)
-        # The device plugin counts cores of the node's size, and the runtime assumes 2.
+        # The cluster counts cores of this size, and the runtime assumes 2.
         if pool.lnc == 1:
             self.set_variable(LNC_VARIABLE, "1")
 
@@ -86,6 +92,23 @@ class PodManifest:
         # Terms are alternatives, so each of the template's gets the rule.
         for term in terms:
             term.setdefault(kind, []).append(copy.deepcopy(rule))
+
+    def ask_for(self, request: Request) -> None:
+        """Ask for devices or cores. It comes after `run`, which drops what a server asks for."""
+        self.add(self._mechanism.word(request, self.name))
+
+    def add(self, wording: Wording) -> None:
+        for resource, amount in wording.limits.items():
+            self.limit(resource, amount)
+        for claim in wording.claims:
+            self.spec.setdefault("resourceClaims", []).append(claim)
+            resources = self.container.setdefault("resources", {})
+            resources.setdefault("claims", []).append({"name": claim["name"]})
+        self.objects |= wording.objects
+
+    def drop_volumes(self) -> None:
+        self.container.pop("volumeMounts", None)
+        self.spec.pop("volumes", None)
 
     def limit(self, resource: str, amount: object) -> None:
         limits = self.container.setdefault("resources", {}).setdefault("limits", {})
@@ -134,8 +157,14 @@ class PodManifest:
         mounts.append({"name": volume, "mountPath": target, **options})
 
     def submit(self, cluster: Cluster) -> None:
+        self.submit_objects(cluster)
+        cluster.create_pod(self.pod)
+
+    def submit_objects(self, cluster: Cluster) -> None:
+        """Make what must be there before the pod."""
         if self.secret:
             data = {key: base64.b64encode(value).decode() for key, value in self.secret.items()}
             secret = {"metadata": {"name": self.name}, "data": data, "immutable": True}
             cluster.create("secrets", secret)
-        cluster.create_pod(self.pod)
+        for resource, body in self.objects.items():
+            cluster.create(resource, copy.deepcopy(body))

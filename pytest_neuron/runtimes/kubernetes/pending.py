@@ -10,6 +10,7 @@ from pytest_neuron.core.readiness import Failure
 from pytest_neuron.core.runtime import Pending
 from pytest_neuron.runtimes.kubernetes import troubles
 from pytest_neuron.runtimes.kubernetes.connection import ClusterError, Connection, Object
+from pytest_neuron.runtimes.kubernetes.mechanisms import lacks_room
 from pytest_neuron.runtimes.kubernetes.watch import PodState
 
 WAITING_FOR_A_NODE = "waiting for a node"
@@ -19,13 +20,18 @@ CREATING = "creating its pod"
 TIME_FOR_AN_AUTOSCALER = 20.0
 # The events of Cluster Autoscaler and of Karpenter, when they start a node for a pod.
 _NODE_IS_COMING = ("TriggeredScaleUp", "Nominated")
-# The scheduler has no codes for its reasons. These pass when another pod ends, or by themselves.
+# The scheduler has no codes for its reasons. Like a lack of room, these pass.
 _PASSING = (
-    "Insufficient ",
+    "exceeded quota",
     "Too many pods",
     "SchedulingGated",
     "unbound immediate PersistentVolumeClaims",
 )
+# The events of a claim that could not be made, and of a DRA driver that would not prepare one.
+_NO_CLAIM = "FailedResourceClaimCreation"
+_NOT_PREPARED = "FailedPrepareDynamicResources"
+# The kubelet tries again within 90 s, by which time a driver that was restarting is back.
+TIME_FOR_A_DRIVER = 120.0
 _FIRST_LOOK_AT_EVENTS = 10.0
 _LONGEST_WITHOUT_EVENTS = 120.0
 
@@ -64,12 +70,10 @@ class Wait:
     def _judge_scheduling(self, state: PodState) -> Pending:
         now = time.monotonic()
         condition = state.condition("PodScheduled")
-        scheduler = state.pod["spec"].get("schedulerName")
-        words = f"the scheduler {scheduler} has said nothing of it"
-        if condition:
-            words = troubles.words_of(condition)
+        words = troubles.words_of(condition) if condition else self._why_unheard_of(state)
+        is_passing = lacks_room(words) or any(reason in words for reason in _PASSING)
         deadlock = self._find_deadlock()
-        if any(reason in words for reason in _PASSING) and not deadlock:
+        if is_passing and not deadlock:
             self._unwanted_since = None
         elif self._unwanted_since is None:
             self._unwanted_since = now
@@ -78,10 +82,20 @@ class Wait:
                 raise troubles.failure_of("cores-deadlocked", "can't get its cores", deadlock)
             raise troubles.failure_of("unschedulable", "can't be scheduled", words)
         # A scheduler takes a moment, which even a limit of nothing must allow.
-        if condition and now - self._began > self._for_a_node:
+        if (condition or is_passing) and now - self._began > self._for_a_node:
             text = f"got no node in {self._for_a_node:g} s"
             raise troubles.failure_of("unschedulable", text, words)
         return Pending(WAITING_FOR_A_NODE, words)
+
+    def _why_unheard_of(self, state: PodState) -> str:
+        """The scheduler does not look at a pod until its claims have been made."""
+        is_due = time.monotonic() - self._events_read_at > TIME_FOR_AN_AUTOSCALER / 2
+        if is_due and state.pod["spec"].get("resourceClaims"):
+            self._read_events(state)
+        for event in reversed(self._events):
+            if event.get("reason") == _NO_CLAIM:
+                return troubles.words_of(event)
+        return f"the scheduler {state.pod['spec'].get('schedulerName')} has said nothing of it"
 
     def _awaits_node(self, state: PodState) -> bool:
         def is_coming() -> bool:
@@ -102,6 +116,9 @@ class Wait:
         if is_late or now - self._events_read_at > min(pause, _LONGEST_WITHOUT_EVENTS):
             self._read_events(state)
         words = troubles.words_of(self._events[-1]) if self._events else f"on {state.node}"
+        was_tried_again = self._events_read_at - self._placed_at > TIME_FOR_A_DRIVER
+        if words.startswith(_NOT_PREPARED) and was_tried_again:
+            raise troubles.failure_of("admission-refused", f"was refused by {state.node}", words)
         if is_late:
             raise self._lateness(words)
         return Pending(CREATING, words)

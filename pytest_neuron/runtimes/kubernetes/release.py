@@ -1,11 +1,12 @@
 """Asks a node's driver, from probe pods, whether the cores of a pod that has gone are free.
 
-A probe can't choose its cores, and sees only the devices that those are on. So probes are added,
-each keeping what it got, until one has seen the right cores or the node has no more.
+A probe sees only the devices that it is given, and may have no say in which. So probes are added,
+each keeping what it got, until they have seen the right cores or the node has no more.
 """
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Callable
 
@@ -15,10 +16,10 @@ from pytest_neuron.runtimes.kubernetes import troubles
 from pytest_neuron.runtimes.kubernetes.cluster import Cluster
 from pytest_neuron.runtimes.kubernetes.grant import Grant
 from pytest_neuron.runtimes.kubernetes.manifest import PodManifest
+from pytest_neuron.runtimes.kubernetes.mechanisms import Request, lacks_room
 from pytest_neuron.runtimes.kubernetes.share import Share
 from pytest_neuron.runtimes.kubernetes.watch import PodState
 
-_MOST_PROBES = 12
 # However short the release timeout, a probe gets this long to start.
 _TIME_TO_START = 60.0
 _TIME_TO_GO = 30.0
@@ -42,8 +43,10 @@ class ReleaseCheck:
         self._grant = grant
         self._on_wait = on_wait
         # The physical cores that no probe has seen unmarked yet.
-        self._unproven = grant.slots_of()
+        self._unproven = grant.slots_of(grant.cores + grant.spare)
         self._probes: list[str] = []
+        # Until then, a lack of room may be the doing of the pod that has gone.
+        self._lag_ends = time.monotonic() + share.pool.mechanism.lag
         self._obstacle = "no probe was given its devices"
 
     def run(self, timeout: float) -> Release:
@@ -70,48 +73,59 @@ class ReleaseCheck:
 
     def _probe_the_node(self, deadline: float) -> Release | None:
         """Judge the release with a probe on the node. None if other pods have the cores for now."""
-        amount = self._share.amount
-        for _ in range(_MOST_PROBES):
-            probe = self._start_probe(amount)
-            if probe is None and amount == 1:
-                return None
+        assert self._share.request
+        # The least amount that was refused, of any devices or of certain ones.
+        too_much: dict[tuple[int, ...], int] = {}
+        for request in self._share.pool.mechanism.probes(self._share.request, self._grant):
+            if request.amount >= too_much.get(request.device_ids, math.inf):
+                continue
+            probe = self._start_probe(request)
             if probe is None:
-                amount = 1
+                too_much[request.device_ids] = request.amount
                 continue
             release = self._look(probe, deadline)
             if release:
                 return release
-            amount *= 2
         return None
 
-    def _start_probe(self, amount: int) -> str | None:
-        """Start a probe on this many cores or devices. None if the node has not so many free."""
+    def _start_probe(self, request: Request) -> str | None:
+        """Start a probe. None if the node has not so much free, or takes no pod of that size."""
         cluster = self._cluster
         manifest = PodManifest(cluster, "probe", self._image, self._share.pool)
         manifest.run(["sleep", "86400"])
         # The image is on the node, and another pod may have the template's volumes by now.
         manifest.container["imagePullPolicy"] = "IfNotPresent"
-        manifest.container.pop("volumeMounts", None)
-        manifest.spec.pop("volumes", None)
-        manifest.limit(self._share.resource, amount)
+        manifest.drop_volumes()
+        manifest.ask_for(request)
         manifest.pin_to(self._grant.node)
         manifest.submit(cluster)
         self._probes.append(manifest.name)
 
-        deadline = time.monotonic() + _TIME_TO_START
-        while not cluster.watch.wait(manifest.name, _is_settled, 1):
-            if time.monotonic() > deadline:
-                raise EngineError(f"pod {manifest.name} did not start in {_TIME_TO_START:g} s")
-            self._on_wait()
-        state = cluster.watch.state(manifest.name)
+        state = self._await_start(manifest.name)
         if state.is_running:
             return manifest.name
         words = _why_not_running(state)
-        if state.node or (amount == 1 and "Insufficient " not in words):
-            raise EngineError(f"no probe could run on {self._grant.node}: {words}")
-        self._obstacle = "another pod has them now"
-        cluster.delete(manifest.name, 1)
+        if request.amount == 1:
+            # Every node takes that size.
+            if state.node or not lacks_room(words):
+                raise EngineError(f"no probe could run on {self._grant.node}: {words}")
+            self._obstacle = "another pod has them now"
+        cluster.remove([manifest.name], _TIME_TO_GO)
         return None
+
+    def _await_start(self, probe: str) -> PodState:
+        """Wait until a probe runs, or has been refused."""
+        watch = self._cluster.watch
+        deadline = time.monotonic() + _TIME_TO_START
+
+        def is_settled(state: PodState) -> bool:
+            return _is_settled(state) and bool(state.node or time.monotonic() >= self._lag_ends)
+
+        while not watch.wait(probe, is_settled, 1):
+            if time.monotonic() > deadline:
+                raise EngineError(f"pod {probe} did not start in {_TIME_TO_START:g} s")
+            self._on_wait()
+        return watch.state(probe)
 
     def _look(self, probe: str, deadline: float) -> Release | None:
         """Judge the release by what a probe sees. None if this one can't tell."""

@@ -58,9 +58,10 @@ done
 
 READ_FILE = '[ -f "$1" ] && cat -- "$1"'
 
-# What the device plugin gave, which the API doesn't show. `grant.py` reads it.
+# The devices and cores that a pod was given, which the API doesn't show. `grant.py` reads it.
 SHOW_GRANT = r"""
 echo "grant visible=$NEURON_RT_VISIBLE_CORES"
+echo "grant used=$PYTEST_NEURON_CORES_USED"
 echo "grant lnc=$NEURON_LOGICAL_NC_CONFIG"
 echo "grant simulated=$NEURON_SIM_ROOT"
 echo "grant driver=$(cat "$NEURON_SIM_ROOT/sys/module/neuron/version" 2>/dev/null)"

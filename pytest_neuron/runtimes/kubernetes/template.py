@@ -10,13 +10,14 @@ import msgspec
 
 from pytest_neuron.errors import InputError
 from pytest_neuron.runtimes.kubernetes.connection import CONTAINER, Object
-from pytest_neuron.runtimes.kubernetes.nodes import CORES, DEVICES
+from pytest_neuron.runtimes.kubernetes.mechanisms.device_plugin import CORES, DEVICES
 from pytest_neuron.util.yamlfile import AsKubectl, read_yaml
 
 _REFUSED_IN_THE_POD = {
     "hostPID": "a stop would reach other people's processes",
     "hostNetwork": "ports would clash with neighbours', and a stranger could answer",
     "nodeName": "such a pod fails where it should wait for cores; use nodeSelector",
+    "resourceClaims": "each spec asks for its own devices",
 }
 _REFUSED_IN_THE_CONTAINER = {
     "command": "the spec says what runs",
@@ -123,10 +124,11 @@ class Template:
 def _check(pod: Any) -> None:
     if isinstance(pod, dict) and pod.get("kind", "Pod") != "Pod":
         raise InputError(f"it is a {pod['kind']}; give a Pod")
+    if isinstance(pod, dict) and isinstance(pod.get("spec"), dict):
+        _refuse(pod["spec"], _REFUSED_IN_THE_POD)
     shape = msgspec.convert(pod, _Pod)
     if len(shape.spec.containers) > 1:
         raise InputError("it has several containers; keep the one that runs the server")
-    _refuse(pod["spec"], _REFUSED_IN_THE_POD)
     for container in pod["spec"].get("containers", ()):
         _refuse(container, _REFUSED_IN_THE_CONTAINER)
         _refuse(container.get("securityContext", {}), {"privileged": "it opens every device"})

@@ -154,12 +154,12 @@ class Pod(Workload):
 
     def _learn_its_cores(self) -> None:
         self.launch.facts["pod"] = f"{self.name}, on {self.state.node}"
-        grant = self._cluster.grant_of(self.name) if self.launch.devices.amount else None
+        grant = self._cluster.grant_of(self.name) if self.launch.devices.request else None
         if grant is None:
             return
         self.launch.devices = self.launch.devices.given(grant)
         if grant.is_simulated and self.launch.devices.must_be_real:
-            evidence = f"the device plugin of {grant.node} is a stand-in"
+            evidence = f"the devices of {grant.node} are a stand-in's"
             remedy = "Run this test on a cluster with Neuron nodes, or deselect it."
             self._give_up(Failure("needs real Neuron hardware", evidence=evidence, remedy=remedy))
         for other, theirs in self._cluster.live_servers(grant.node):
