@@ -21,11 +21,11 @@ class MemberSetup(NamedTuple):
 class Commons(Protocol):
     """A way for some workloads to reach each other, and a folder that only they see."""
 
-    # That folder, as they see it.
-    folder: str
-
     def admit(self, launch: Any, name: str, setup: MemberSetup) -> str:
         """Add a launch of the same runtime. Returns the host at which the others reach it."""
+
+    def shared_folder(self) -> str:
+        """That folder, as those who were admitted see it. May raise `InputError`."""
 
     def close(self) -> None:
         """Once its workloads are gone. Raises `EngineError` if something is left."""

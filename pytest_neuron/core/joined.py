@@ -11,8 +11,9 @@ from pytest_neuron.core.values import Need, Release, Settlement, worst
 
 
 def join_devices(parts: Sequence[Devices]) -> Devices:
-    """All their cores, as a host process numbers them."""
-    with_cores = [part for part in parts if part.cores]
+    """All their cores, as a host process numbers them. On several nodes, an id may repeat."""
+    # A pod has a count of cores before it has their ids.
+    with_cores = [part for part in parts if part.cores or part.cores_seen]
     if not with_cores:
         return NO_DEVICES
     nodes = {node.index: node for part in with_cores for node in part.nodes}

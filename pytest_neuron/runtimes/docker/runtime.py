@@ -156,8 +156,6 @@ def _copy_in(container: Any, launch: DockerLaunch, copies: dict[str, Path]) -> N
 class DockerCommons:
     """`Commons` in which each member has an address of its own, under its name."""
 
-    folder = "/tmp/pytest-neuron-shared"
-
     def __init__(self, engine: DockerConnection, tag: str) -> None:
         self._api = engine.client.api
         self._tag = tag
@@ -171,9 +169,12 @@ class DockerCommons:
             if mount.source in setup.volumes:
                 ours = self._volume(f"own-{mount.source}")
                 launch.volumes[position] = dataclasses.replace(mount, source=ours)
-        launch.share(self._volume("shared"), self.folder)
+        launch.share(self._volume("shared"), self.shared_folder())
         launch.placed_files |= setup.files
         return name
+
+    def shared_folder(self) -> str:
+        return "/tmp/pytest-neuron-shared"
 
     def _network(self, name: str) -> str:
         name = f"pytest-neuron-{self._tag}-{name}"

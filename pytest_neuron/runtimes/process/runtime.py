@@ -76,10 +76,13 @@ class ProcessCommons:
 
     def __init__(self, tag: str) -> None:
         self._tag = tag
-        self.folder = str(make_workspace(tag))
+        self._folder = str(make_workspace(tag))
 
     def admit(self, launch: ProcessLaunch, name: str, setup: MemberSetup) -> str:
         return launch.listen_on
+
+    def shared_folder(self) -> str:
+        return self._folder
 
     def close(self) -> None:
         remove_workspaces(self._tag)

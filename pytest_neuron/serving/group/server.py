@@ -68,7 +68,7 @@ class GroupServer(Server):
         return [member for member in members if not member._supervisor.spec._is_job]
 
     def _servers_on_cores(self) -> list[Member]:
-        on_cores = [member for member in self._servers() if member.lease.cores]
+        on_cores = [member for member in self._servers() if member._supervisor.spec._needs()]
         if not on_cores:
             raise NoEvidence(f"no server of the {self._name} has cores; ask one, as server[NAME]")
         return on_cores

@@ -20,6 +20,7 @@ def wire(group: Group, members: Mapping[str, ServerContext], commons: Commons) -
     if not group.has_references:
         return
     values = references.values_of(addresses)
-    values[references.SHARED] = commons.folder
+    if any(placeholders.mentions(one.launch, references.SHARED) for one in members.values()):
+        values[references.SHARED] = commons.shared_folder()
     for context in members.values():
         placeholders.fill_in(context.launch, values)
