@@ -23,17 +23,7 @@ SERVE = "python3 -m http.server 80"
 
 @pytest.fixture(scope="module")
 def nginx(images, real_servers):
-    """An image of Debian's nginx."""
-    program = str(real_servers / "nginx/usr/sbin/nginx")
-    files = {
-        "/etc/passwd": "nobody:x:65534:65534::/:/bin/sh\n",
-        "/etc/group": "nogroup:x:65534:\n",
-        "/var/lib/nginx/.keep": "",
-        "/var/log/nginx/.keep": "",
-        "/run/.keep": "",
-    }
-    command = [program, "-g", "daemon off; error_log stderr;"]
-    return images.derive(images._import([], [program]), files, cmd=command)
+    return images.nginx(real_servers)
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ import re
 
 import pytest
 from support import dynamo
+from support.dynamo import workers_that_answer
 from support.healthy import assert_no_false_alarm
 from support.images import CHECKOUT
 
@@ -19,12 +20,6 @@ def mocker(images, real_servers):
 @pytest.fixture
 def harness(harness_for):
     return harness_for(runtime="docker")
-
-
-def workers_that_answer(group):
-    request = {"model": group.model, "prompt": "Hi", "nvext": {"extra_fields": ["worker_id"]}}
-    reply = group.post("/v1/completions", json=request | {"max_tokens": 2})
-    return reply.json()["nvext"]["worker_id"]
 
 
 def test_two_replicas(harness, mocker):

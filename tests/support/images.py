@@ -102,6 +102,24 @@ class Images:
         )
         return self.derive(self.bare, files | _vendor_files(), **config, **more)
 
+    def with_file_tools(self, base):
+        """With the programs that look after a folder on a cluster's volume."""
+        tools = [Path(shutil.which(name, path="/usr/bin:/bin")) for name in ("mkdir", "rm")]
+        return self.derive(base, {f"/usr/bin/{tool.name}": tool.read_bytes() for tool in tools})
+
+    def nginx(self, servers):
+        """Debian's nginx."""
+        program = str(servers / "nginx/usr/sbin/nginx")
+        files = {
+            "/etc/passwd": "nobody:x:65534:65534::/:/bin/sh\n",
+            "/etc/group": "nogroup:x:65534:\n",
+            "/var/lib/nginx/.keep": "",
+            "/var/log/nginx/.keep": "",
+            "/run/.keep": "",
+        }
+        command = [program, "-g", "daemon off; error_log stderr;"]
+        return self.derive(self._import([], [program]), files, cmd=command)
+
     def _real(self, venv, *folders):
         python = Path(venv, "bin/python").resolve()
         home = subprocess.check_output(
@@ -223,7 +241,8 @@ def _tar_of(files):
         for path, content in files.items():
             content = content.encode() if isinstance(content, str) else content
             entry = tarfile.TarInfo(path.lstrip("/"))
-            entry.size, entry.mode = len(content), 0o755 if content.startswith(b"#!") else 0o644
+            entry.size = len(content)
+            entry.mode = 0o755 if content.startswith((b"#!", b"\x7fELF")) else 0o644
             archive.addfile(entry, io.BytesIO(content))
     return data.getvalue()
 
