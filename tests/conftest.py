@@ -50,6 +50,11 @@ def pytest_addoption(parser):
     )
 
 
+def pytest_collection_modifyitems(items):
+    """The tests under DRA go last, since the node takes seconds to change over."""
+    items.sort(key=lambda item: cluster_kit.dra_of(item) or "")
+
+
 @pytest.fixture(autouse=True)
 def _own_environment(monkeypatch):
     """Runs inside tests see neither this run's settings nor the other installed plugins."""
@@ -144,9 +149,9 @@ def _cluster(request, tmp_path_factory):
 
 
 @pytest.fixture
-def cluster(_cluster, monkeypatch):
+def cluster(_cluster, request, monkeypatch):
     """An idle, healthy cluster. The plugin gets only the rights of the Role in ci/."""
-    _cluster.mend()
+    _cluster.mend(cluster_kit.dra_of(request.node))
     monkeypatch.setenv("KUBECONFIG", str(_cluster.kubeconfig))
     return _cluster
 

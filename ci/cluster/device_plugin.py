@@ -2,8 +2,8 @@
 
 usage: device_plugin.py DEVICES
 
-Each device has two cores. A pod gets its devices' nodes, renamed from /dev/neuron0, and no driver
-is behind them. It also gets the simulator's files for the same devices, under NEURON_SIM_ROOT.
+Each device has two cores. While the DRA driver has the node, all of them are unhealthy, as they are
+for some minutes after a real plugin was removed.
 
 A file in STATE/faults plants the fault of its name:
     refuse       Allocate fails
@@ -13,78 +13,27 @@ A file in STATE/faults plants the fault of its name:
     one-device   the other devices are unhealthy
 """
 
-import os
 import shutil
-import stat
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
-import chip
 import grpc
+from devices import (
+    STATE,
+    UNDER_DRA,
+    has_fault,
+    make_devices,
+    mounts,
+    nodes,
+    type_under_dra,
+    variables,
+)
+from protobuf import field, flag, values
 
 DEVICES = int(sys.argv[1])
 PER_DEVICE = 2
 SOCKETS = "/var/lib/kubelet/device-plugins"
-# The same path on the node and in this pod.
-STATE = Path("/var/lib/neuron-sim")
-SIM_ROOT = "/run/neuron-sim"
-# Of the range that Linux keeps for experiments.
-MAJOR = 240
-VARINT = 0
-
-
-def has_fault(name):
-    return (STATE / "faults" / name).exists()
-
-
-# Just enough protobuf for the kubelet's v1beta1 API.
-
-
-def varint(number):
-    data = bytearray()
-    while number > 127:
-        data.append(number & 127 | 128)
-        number >>= 7
-    data.append(number)
-    return bytes(data)
-
-
-def field(number, *parts):
-    """A string or a message."""
-    data = b"".join(part.encode() if isinstance(part, str) else part for part in parts)
-    return varint(number << 3 | 2) + varint(len(data)) + data
-
-
-def flag(number):
-    return varint(number << 3 | VARINT) + varint(1)
-
-
-def read_varint(data, position):
-    number = 0
-    shift = 0
-    while True:
-        byte = data[position]
-        position += 1
-        number |= (byte & 127) << shift
-        shift += 7
-        if byte < 128:
-            return number, position
-
-
-def values(data, number):
-    """The values of one field of a message."""
-    position = 0
-    while position < len(data):
-        key, position = read_varint(data, position)
-        value, position = read_varint(data, position)
-        if key & 7 != VARINT:
-            end = position + value
-            value = data[position:end]
-            position = end
-        if key >> 3 == number:
-            yield value
 
 
 class Resource:
@@ -98,6 +47,8 @@ class Resource:
         return range(number * self.cores_each, (number + 1) * self.cores_each)
 
     def health(self, number):
+        if type_under_dra():
+            return "Unhealthy"
         if has_fault("one-device") and self.cores_of(number)[0] >= PER_DEVICE:
             return "Unhealthy"
         return "Healthy"
@@ -137,21 +88,16 @@ class Resource:
 
     def grant(self, cores):
         devices = sorted({core // PER_DEVICE for core in cores})
-        env = {"NEURON_SIM_ROOT": SIM_ROOT}
+        env = variables()
         if self.name == "neuroncore":
             seen = [devices.index(c // PER_DEVICE) * PER_DEVICE + c % PER_DEVICE for c in cores]
             env["NEURON_RT_VISIBLE_CORES"] = ",".join(map(str, seen))
-        if has_fault("leak"):
-            env["NEURON_SIM_FAULT"] = "stuck-core"
         for name, value in env.items():
             yield field(1, field(1, name), field(2, value))
-        for folder in ("opt", "sys"):
-            yield field(2, field(1, f"{SIM_ROOT}/{folder}"), field(2, f"{STATE}/{folder}"), flag(3))
-        for inside, outside in enumerate(devices):
-            here = f"dev/neuron{inside}"
-            there = f"neuron{outside}"
-            yield field(2, field(1, f"{SIM_ROOT}/{here}"), field(2, f"{STATE}/dev/{there}"))
-            yield field(3, field(1, f"/{here}"), field(2, f"{STATE}/nodes/{there}"), field(3, "rw"))
+        for inside, outside, is_read_only in mounts(STATE, devices):
+            yield field(2, field(1, inside), field(2, outside), flag(3) if is_read_only else b"")
+        for inside, outside in nodes(STATE, devices):
+            yield field(3, field(1, inside), field(2, outside), field(3, "rw"))
 
     def serve(self):
         options = flag(2)  # it has preferences
@@ -178,26 +124,12 @@ class Resource:
         return server
 
 
-def make_devices():
-    if str(MAJOR) in Path("/proc/devices").read_text().split():
-        sys.exit(f"Major {MAJOR} has a real driver on this machine.")
-    for folder in STATE.iterdir():
-        shutil.rmtree(folder)
-    for folder in ("dev", "nodes", "faults", "opt/aws/neuron/lib", "sys/module/neuron"):
-        (STATE / folder).mkdir(parents=True)
-    shutil.copy(chip.__file__, STATE / "opt/aws/neuron/lib")
-    (STATE / "sys/module/neuron/version").write_text("2.28.0.0\n")
-    for number in range(DEVICES):
-        name = f"neuron{number}"
-        os.mknod(STATE / "nodes" / name, stat.S_IFCHR | 0o666, os.makedev(MAJOR, number))
-        (STATE / "dev" / name).write_bytes(bytes(chip.SLOT.size * PER_DEVICE))
-        (STATE / "dev" / name).chmod(0o666)
-        sysfs = STATE / "sys/devices/virtual/neuron_device" / name
-        for core in range(PER_DEVICE):
-            (sysfs / f"neuron_core{core}").mkdir(parents=True)
-
-
-make_devices()
+for folder in STATE.iterdir():
+    shutil.rmtree(folder)
+(STATE / "faults").mkdir()
+UNDER_DRA.parent.mkdir()
+UNDER_DRA.touch()
+make_devices(STATE, DEVICES, PER_DEVICE)
 servers = [Resource("neuroncore", 1).serve(), Resource("neuron", PER_DEVICE).serve()]
 print("registered", flush=True)
 servers[0].wait_for_termination()

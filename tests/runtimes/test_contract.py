@@ -9,6 +9,7 @@ import threading
 
 import pytest
 import requests
+from support.cluster import SMALL
 from support.fake_runtime import KILLED, TERMINATED, FakeRuntime
 
 from pytest_neuron.core.log import Log
@@ -103,7 +104,13 @@ class Place:
 
 
 @pytest.fixture(
-    params=["fake", "process", "docker", pytest.param("kubernetes", marks=pytest.mark.cluster)]
+    params=[
+        "fake",
+        "process",
+        "docker",
+        pytest.param("kubernetes", marks=pytest.mark.cluster),
+        pytest.param("kubernetes", marks=pytest.mark.cluster(dra=SMALL), id="dra"),
+    ]
 )
 def place(request, harness_for):
     image = None

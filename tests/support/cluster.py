@@ -1,4 +1,4 @@
-"""A cluster for the tests: its images, its stand-in device plugin, and a namespace to run in."""
+"""A cluster for the tests: its images, its stand-ins, and a namespace to run in."""
 
 import contextlib
 import functools
@@ -27,6 +27,11 @@ WITH_NODES = "with-nodes"
 NAMESPACE = "pytest-neuron-tests"
 CORES_IN_ALL = 4
 _PLUGIN = "stand-in-device-plugin"
+# The nodes that the stand-in DRA driver can play: the usual two devices, or a grid of sixteen.
+SMALL = "inf2.24xlarge"
+GRID = "trn2.48xlarge"
+_DRIVER = "stand-in-dra-driver"
+_DRA = "/apis/resource.k8s.io/v1"
 _STATE = "/var/lib/neuron-sim"
 _UNUSED = ("site-packages", "test", "config-", "idlelib", "ensurepip")
 _RBAC = "/apis/rbac.authorization.k8s.io/v1"
@@ -112,7 +117,8 @@ class TestCluster:
 
     # The stand-in.
 
-    def _start_device_plugin(self):
+    @functools.cached_property
+    def _stand_ins(self):
         python = os.path.realpath(sys.executable)
         grpc = Path(find_spec("grpc").origin).parent
         library = Path(sysconfig.get_path("stdlib"))
@@ -120,17 +126,35 @@ class TestCluster:
         needed += library.parent.glob("libpython*.so*")
         needed += [grpc, grpc.with_name("typing_extensions.py")]
         base = self._images._import(sorted(map(str, needed)), [python], sys.version)
-        files = {
-            "/plugin/device_plugin.py": (CHECKOUT / "ci/cluster/device_plugin.py").read_text(),
-            "/plugin/chip.py": Path(chip.__file__).read_text(),
-        }
+        sources = [*sorted(CHECKOUT.glob("ci/cluster/*.py")), Path(chip.__file__)]
+        files = {f"/plugin/{source.name}": source.read_text() for source in sources}
         env = {"PYTHONPATH": str(grpc.parent), "PATH": "/usr/bin"}
-        image = self.load(self._images.derive(base, files, env))
-        folders = {"sockets": "/var/lib/kubelet/device-plugins", "state": _STATE}
+        return self._images.derive(base, files, env)
+
+    def _start_device_plugin(self):
+        command = ["/plugin/device_plugin.py", str(CORES_IN_ALL // 2)]
+        self._start_stand_in(_PLUGIN, command, sockets="/var/lib/kubelet/device-plugins")
+
+    def _start_dra_driver(self):
+        rule = {"apiGroups": ["resource.k8s.io"], "resources": ["*"], "verbs": ["*"]}
+        named = {"metadata": {"name": _DRIVER}}
+        self._ensure(f"{_RBAC}/clusterroles", named | {"rules": [rule]})
+        binding = {
+            "roleRef": {"kind": "ClusterRole", "name": _DRIVER},
+            "subjects": [{"kind": "ServiceAccount", "name": _DRIVER, "namespace": NAMESPACE}],
+        }
+        self._ensure(f"{_RBAC}/clusterrolebindings", named | binding)
+        self._ensure(self.admin.path("serviceaccounts"), named)
+        command = ["/plugin/dra_driver.py", self.node]
+        folders = {"sockets": "/var/lib/kubelet/plugins_registry", "cdi": "/var/run/cdi"}
+        self._start_stand_in(_DRIVER, command, account=_DRIVER, **folders)
+
+    def _start_stand_in(self, pod, command, account="default", **folders):
+        folders["state"] = _STATE
         container = {
             "name": "main",
-            "image": image,
-            "command": [python, "/plugin/device_plugin.py", str(CORES_IN_ALL // 2)],
+            "image": self.load(self._stand_ins),
+            "command": [os.path.realpath(sys.executable), *command],
             "volumeMounts": [{"name": name, "mountPath": path} for name, path in folders.items()],
         }
         volumes = [
@@ -138,15 +162,15 @@ class TestCluster:
             for name, path in folders.items()
         ]
         spec = {"containers": [container], "volumes": volumes, "nodeName": self.node}
-        spec["restartPolicy"] = "Never"
-        self._ensure(self.admin.path("pods"), {"metadata": {"name": _PLUGIN}, "spec": spec})
-        eventually(self._has_registered, 180)
+        spec |= {"restartPolicy": "Never", "serviceAccountName": account}
+        self._ensure(self.admin.path("pods"), {"metadata": {"name": pod}, "spec": spec})
+        eventually(lambda: self._has_registered(pod), 180)
 
-    def _has_registered(self):
-        state = PodState(self.admin.call("GET", self.admin.path("pods", _PLUGIN)))
+    def _has_registered(self, pod):
+        state = PodState(self.admin.call("GET", self.admin.path("pods", pod)))
         if not (state.is_running or state.has_ended):
             return False
-        log = self.admin.stream(self.admin.path("pods", _PLUGIN, "log"), 30).data.decode()
+        log = self.admin.stream(self.admin.path("pods", pod, "log"), 30).data.decode()
         assert not state.has_ended, log
         return "registered" in log
 
@@ -176,20 +200,44 @@ class TestCluster:
             f"pathlib.Path('{_STATE}/sys/module/neuron/version').write_text('{version}')"
         )
 
-    def mend(self):
-        """Remove every fault, every pod and every stuck mark."""
-        labels = {INSTANCE_TYPE: "inf2.24xlarge", SIMULATED: None}
+    def mend(self, dra=None):
+        """Remove every fault, every pod and every stuck mark.
+
+        With an instance type for `dra`, the DRA driver takes the device plugin's place.
+        """
+        labels = {INSTANCE_TYPE: dra or SMALL, SIMULATED: None}
         self.patch_node({"metadata": {"labels": labels}, "spec": {"taints": None}})
         self.admin.call(
             "DELETE", self.admin.path("pods"), labelSelector=_OURS, gracePeriodSeconds=1
         )
-        eventually(lambda: not self.pods(), 120)
+        eventually(lambda: not (self.pods() or self.claims()), 120)
         self._in_the_plugin(
             f"for fault in pathlib.Path('{_STATE}/faults').iterdir(): fault.unlink()\n"
-            f"for node in pathlib.Path('{_STATE}/dev').iterdir(): node.write_bytes(bytes(16))"
+            f"for node in pathlib.Path('{_STATE}').glob('**/dev/*'):\n"
+            "    node.write_bytes(bytes(node.stat().st_size))\n"
+            f"draft = pathlib.Path('{_STATE}/dra/draft')\n"
+            f"draft.write_text('{dra or ''}')\n"
+            "draft.rename(draft.with_name('instance-type'))"
         )
         self.set_driver("2.28.0.0")
-        eventually(lambda: self.healthy_cores() == CORES_IN_ALL, 120)
+        self._settle_dra(dra)
+        eventually(lambda: self.healthy_cores() == (0 if dra else CORES_IN_ALL), 120)
+
+    def _settle_dra(self, instance_type):
+        if instance_type:
+            self._start_dra_driver()
+            selector = {"cel": {"expression": 'device.driver == "neuron.aws.com"'}}
+            body = {"metadata": {"name": "neuron.aws.com"}, "spec": {"selectors": [selector]}}
+            self._ensure(f"{_DRA}/deviceclasses", body)
+        else:
+            self.admin.call("DELETE", f"{_DRA}/deviceclasses")
+
+        def published():
+            slices = self.admin.call("GET", f"{_DRA}/resourceslices")["items"]
+            devices = [device for one in slices for device in one["spec"]["devices"]]
+            return {device["attributes"]["instanceType"]["string"] for device in devices}
+
+        eventually(lambda: published() == {instance_type} - {None}, 120)
 
     # What the plugin has made.
 
@@ -198,6 +246,9 @@ class TestCluster:
 
     def pods(self):
         return [PodState(pod) for pod in self.made("pods")]
+
+    def claims(self):
+        return self.admin.call("GET", f"{_DRA}/namespaces/{NAMESPACE}/resourceclaims")["items"]
 
     def settings(self, context=LIMITED):
         return {"runtime": "kubernetes", "kube_context": context, "kube_namespace": NAMESPACE}
@@ -208,6 +259,12 @@ class TestCluster:
 
 
 _OURS = "app.kubernetes.io/managed-by=pytest-neuron"
+
+
+def dra_of(item):
+    """The type of node that a test wants under DRA, as in `@pytest.mark.cluster(dra=SMALL)`."""
+    types = [marker.kwargs.get("dra") for marker in item.iter_markers("cluster")]
+    return next(filter(None, types), None)
 
 
 @contextlib.contextmanager

@@ -65,6 +65,8 @@ class Way:
     on_the_tests_lease: bool = False
     # Whether several tests get one server.
     is_shared: bool = False
+    # Whether its cluster has the DRA driver in the place of the device plugin.
+    under_dra: bool = False
     # By column: a whole other case, or why there is none.
     unlike_the_rest: dict[str, Case | DoesNotApply] = field(default_factory=dict)
 
@@ -302,6 +304,26 @@ WAYS = {
         # A neighbour may have taken the cores.
         | _but("unverifiable_release", verdict=passes("unverified"))
         | _not("a probe has one source, which can't be turned off", "evidence_turned_off")
+        | _but("cores", verdict=fails("can't choose its cores"))
+        | _but("devices", verdict=fails("can't choose its devices")),
+    ),
+    "pod_under_dra": Way(
+        _LAUNCH,
+        "on_a_cluster",
+        on_the_tests_lease=True,
+        under_dra=True,
+        unlike_the_rest=_not(
+            "once it has its cores, a pod is followed and judged as in the row before",
+            "dies",
+            "another_model",
+            "off_its_cores",
+            "strays",
+            "unverifiable_release",
+            "evidence_turned_off",
+            "error_in_a_200",
+            "prints_a_secret",
+        )
+        | _but("lnc", host="trn2.48xlarge")
         | _but("cores", verdict=fails("can't choose its cores"))
         | _but("devices", verdict=fails("can't choose its devices")),
     ),

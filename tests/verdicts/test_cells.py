@@ -35,7 +35,8 @@ def cells():
             if (way, column) not in QUICK:
                 marks.append(pytest.mark.slow)
             if WAYS[way].place == "on_a_cluster":
-                marks.append(pytest.mark.cluster)
+                dra = cell(way, column).host if WAYS[way].under_dra else None
+                marks.append(pytest.mark.cluster(dra=dra))
             yield pytest.param(way, column, marks=marks)
 
 

@@ -36,7 +36,7 @@ LAUNCHER = {"__call__": ("launch",), "run": ("job",)}
 RUNTIMES = {
     "ProcessRuntime": ("launch",),
     "DockerRuntime": ("docker",),
-    "KubernetesRuntime": ("pod",),
+    "KubernetesRuntime": ("pod", "pod_under_dra"),
     "AttachRuntime": ("attached",),
     "MirrorRuntime": ("kept", "kept_by_an_earlier_run"),
     "SageMakerRuntime": NoRow("it attaches, and only TorchServe: serving/test_sagemaker.py"),
