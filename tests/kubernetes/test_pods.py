@@ -196,10 +196,10 @@ def test_cores_are_not_free_while_a_probe_has_them(cluster, on_cluster, monkeypa
     harness = on_cluster()
     delete = harness.allocator.cluster.delete
 
-    def delete_all_but_probes(pod, grace):
+    def delete_all_but_probes(pod, *more):
         if pod.startswith("neuron-probe-"):
             raise ClusterError("no answer")
-        delete(pod, grace)
+        delete(pod, *more)
 
     monkeypatch.setattr(harness.allocator.cluster, "delete", delete_all_but_probes)
     monkeypatch.setattr(release, "_TIME_TO_GO", 0)

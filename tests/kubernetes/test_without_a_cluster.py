@@ -21,7 +21,7 @@ from pytest_neuron.core.log import Log
 from pytest_neuron.core.readiness import Failure
 from pytest_neuron.core.values import Constraints, Need
 from pytest_neuron.errors import EngineError, InputError, NoEvidence, Unsuitable
-from pytest_neuron.runtimes.kubernetes import deadlock, pending, runtime, troubles
+from pytest_neuron.runtimes.kubernetes import deadlock, pending, retries, runtime, troubles
 from pytest_neuron.runtimes.kubernetes.connection import ClusterError
 from pytest_neuron.runtimes.kubernetes.grant import read_grant
 from pytest_neuron.runtimes.kubernetes.images import Contents
@@ -46,6 +46,7 @@ MIXED = [
 @pytest.fixture
 def kubeconfig(tmp_path, monkeypatch):
     """Writes one whose cluster is a closed port on loopback."""
+    monkeypatch.setattr(retries, "LITTLE_PATIENCE", 0)
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         cluster = {"server": f"https://127.0.0.1:{closed.getsockname()[1]}"}
@@ -294,7 +295,7 @@ def test_a_pod_whose_creation_got_no_answer_is_deleted(prepare, harness_for, mon
     cluster = harness.allocator.cluster
     deleted = []
     monkeypatch.setattr(cluster.watch, "start", lambda: None)
-    monkeypatch.setattr(cluster, "delete", lambda name, grace: deleted.append(name))
+    monkeypatch.setattr(cluster, "delete", lambda name, *_: deleted.append(name))
     with pytest.raises(EngineError, match="gave no answer"):
         cluster.create_pod({"metadata": {"name": "in-doubt"}})
     assert deleted == ["in-doubt"]

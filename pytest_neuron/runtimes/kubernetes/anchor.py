@@ -8,11 +8,14 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import os
 import threading
 import time
 from http import HTTPStatus
 
 from pytest_neuron.runtimes.kubernetes.connection import ClusterError, Connection, Object
+from pytest_neuron.runtimes.kubernetes.retries import LITTLE_PATIENCE
+from pytest_neuron.runtimes.kubernetes.template import Template
 
 # How long the Job outlasts a heartbeat. Its pods' grace of 30 s comes on top.
 CREDIT = 90
@@ -24,7 +27,10 @@ logger = logging.getLogger(__name__)
 class Anchor:
     """Made when it is first needed."""
 
-    def __init__(self, connection: Connection, labels: dict[str, str]) -> None:
+    def __init__(self, connection: Connection, labels: dict[str, str], template: Template) -> None:
+        self._template = template
+        # One that the run is to use. Policies judge a Job by the pod that it would run.
+        self.image = "none"
         self._connection = connection
         self._labels = labels
         self._lock = threading.Lock()
@@ -42,27 +48,38 @@ class Anchor:
 
     def _create(self) -> Object:
         began = time.time()
-        never_run = {"containers": [{"name": "none", "image": "none"}], "restartPolicy": "Never"}
+        name = f"pytest-neuron-{os.urandom(6).hex()}"
         job = {
-            "metadata": {"generateName": "pytest-neuron-", "labels": self._labels},
+            "metadata": {"name": name, "labels": self._labels},
             "spec": {
                 "parallelism": 0,
                 "completions": 1,
                 "activeDeadlineSeconds": CREDIT,
                 "ttlSecondsAfterFinished": 0,
-                "template": {"spec": never_run},
+                "template": self._pod_that_never_runs(),
             },
         }
-        made = self._connection.call("POST", self._connection.path("jobs"), job)["metadata"]
-        threading.Thread(target=self._beat, args=(made["name"], began), daemon=True).start()
-        return {"apiVersion": "batch/v1", "kind": "Job", "name": made["name"], "uid": made["uid"]}
+        made = self._connection.create("jobs", job) or self._extend(name, began)
+        threading.Thread(target=self._beat, args=(name, began), daemon=True).start()
+        uid = made["metadata"]["uid"]
+        return {"apiVersion": "batch/v1", "kind": "Job", "name": name, "uid": uid}
+
+    def _pod_that_never_runs(self) -> Object:
+        pod = self._template.pod()
+        pod["spec"]["restartPolicy"] = "Never"
+        pod["spec"]["containers"][0]["image"] = self._template.image or self.image
+        return {"metadata": pod["metadata"], "spec": pod["spec"]}
+
+    def _extend(self, name: str, began: float) -> Object:
+        """Move the deadline, and return the Job."""
+        change = {"spec": {"activeDeadlineSeconds": round(time.time() - began) + CREDIT}}
+        path = self._connection.path("jobs", name)
+        return self._connection.call("PATCH", path, change, CREDIT / _BEATS_IN_A_CREDIT)
 
     def _beat(self, name: str, began: float) -> None:
-        path = self._connection.path("jobs", name)
         while not self._closed.wait(CREDIT / _BEATS_IN_A_CREDIT):
-            deadline = round(time.time() - began) + CREDIT
             try:
-                self._connection.call("PATCH", path, {"spec": {"activeDeadlineSeconds": deadline}})
+                self._extend(name, began)
             except ClusterError as error:
                 logger.warning("the run's heartbeat failed: %s", error)
                 if error.status == HTTPStatus.NOT_FOUND:
@@ -79,4 +96,6 @@ class Anchor:
             path = self._connection.path("jobs", owner["name"])
             # If this fails, the deadline does the same.
             with contextlib.suppress(ClusterError):
-                self._connection.call("DELETE", path, propagationPolicy="Background")
+                self._connection.call(
+                    "DELETE", path, None, LITTLE_PATIENCE, propagationPolicy="Background"
+                )

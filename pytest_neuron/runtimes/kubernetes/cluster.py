@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import json
+import logging
 import os
 import re
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from http import HTTPStatus
 from pathlib import Path
@@ -14,18 +17,22 @@ from pathlib import Path
 from pytest_neuron.errors import EngineError
 from pytest_neuron.runtimes.kubernetes import scripts
 from pytest_neuron.runtimes.kubernetes.anchor import Anchor
-from pytest_neuron.runtimes.kubernetes.connection import ClusterError, Connection, Object
+from pytest_neuron.runtimes.kubernetes.connection import ClusterError, Connection, Object, Output
 from pytest_neuron.runtimes.kubernetes.grant import Grant, read_grant
 from pytest_neuron.runtimes.kubernetes.nodes import Nodes
+from pytest_neuron.runtimes.kubernetes.quota import Turn, is_over_quota
+from pytest_neuron.runtimes.kubernetes.retries import LITTLE_PATIENCE
 from pytest_neuron.runtimes.kubernetes.template import Template
 from pytest_neuron.runtimes.kubernetes.watch import PodState, Watch
 from pytest_neuron.settings import Settings
-from pytest_neuron.util.waiting import backoff
 
 RUN_LABEL = "pytest-neuron/run"
 # What a pod is for. Only a server's cores are compared with other pods'.
 ROLE_LABEL = "pytest-neuron/role"
 SERVER = "server"
+TIME_TO_GO = 30.0
+
+logger = logging.getLogger(__name__)
 
 
 class Cluster:
@@ -55,7 +62,9 @@ class Cluster:
         self.owner = os.urandom(4).hex()
         self.watch = Watch(self.connection, f"{RUN_LABEL}={self.run}")
         self._labels = {"app.kubernetes.io/managed-by": "pytest-neuron", RUN_LABEL: self.run}
-        self._anchor = Anchor(self.connection, self._labels)
+        self.anchor = Anchor(self.connection, self._labels, self.template)
+        self._turns: dict[str, Turn] = {}
+        self._closed = threading.Event()
         self._mark_probe = mark_probe
         self._has_known_marks = has_known_marks
         self._nodes_seen_marked: set[str] = set()
@@ -70,57 +79,109 @@ class Cluster:
     def new_name(self, role: str) -> str:
         return f"neuron-{role}-{self.owner}-{next(self._numbers)}"
 
-    def create(self, resource: str, body: Object) -> Object:
-        """Make an object that goes with the run."""
+    def create(self, resource: str, body: Object) -> Object | None:
+        """Make an object that goes with the run. None if the answer that showed it was lost."""
+        return self.connection.create(resource, self._as_ours(body))
+
+    def _as_ours(self, body: Object) -> Object:
         metadata = body["metadata"]
         metadata["labels"] = {**metadata.get("labels", {}), **self._labels}
-        metadata["ownerReferences"] = [self._anchor.reference()]
-        return self.connection.call("POST", self.connection.path(resource), body)
+        metadata["ownerReferences"] = [self.anchor.reference()]
+        return body
 
     def create_pod(self, pod: Object) -> None:
+        """Make a pod. One that a quota refuses is shown as pending, and made in its turn."""
         self.watch.start()
+        name = pod["metadata"]["name"]
         try:
-            self.watch.add(self.create("pods", pod))
+            self._offer(pod)
         except ClusterError as error:
+            if is_over_quota(error):
+                offer = functools.partial(self._offer, pod, patience=0)
+                self._turns[name] = Turn(pod, error, offer, self.watch)
+                return
             if error.is_in_doubt:
-                with contextlib.suppress(ClusterError):
-                    self.delete(pod["metadata"]["name"], 1)
+                self.discard(name)
             raise
 
-    def delete(self, pod: str, grace: int) -> None:
+    def _offer(self, pod: Object, patience: float | None = None) -> None:
+        made = self.connection.create("pods", self._as_ours(pod), patience)
+        if made:
+            self.watch.add(made)
+        else:
+            self.watch.expect(pod)
+
+    def delete(self, pod: str, grace: int, patience: float | None = None) -> None:
         """Delete a pod, but never by force, which would hand on cores that it still has."""
+        if pod in self._turns:
+            self._turns[pod].withdraw()
         path = self.connection.path("pods", pod)
         try:
-            self.connection.call("DELETE", path, gracePeriodSeconds=max(1, grace))
+            self.connection.call("DELETE", path, None, patience, gracePeriodSeconds=max(1, grace))
         except ClusterError as error:
             if error.status != HTTPStatus.NOT_FOUND:
                 raise
+            self.watch.expect_no_more(pod)
+
+    def discard(self, pod: str) -> None:
+        """Delete a pod that nobody waits for. If the cluster can't now, a thread keeps at it."""
+        if not self._try_to_delete(pod, 0):
+            threading.Thread(target=self._delete_at_last, args=(pod,), daemon=True).start()
+
+    def _try_to_delete(self, pod: str, patience: float | None) -> bool:
+        """False if it is worth another try."""
+        try:
+            self.delete(pod, 1, patience)
+        except ClusterError as error:
+            return not error.is_passing
+        return True
+
+    def _delete_at_last(self, pod: str) -> None:
+        while not (self._try_to_delete(pod, None) or self._closed.wait(LITTLE_PATIENCE)):
+            logger.debug("pod %s is still to be deleted", pod)
 
     def remove(self, pods: Sequence[str], patience: float) -> str | None:
         """Delete pods with the least grace, and wait until they have gone. Says what is left."""
-        problem = None
-        for _ in backoff(patience, first=0.2):
-            try:
-                for pod in pods:
-                    if not self.watch.state(pod).is_gone:
-                        self.delete(pod, 1)
-                break
-            except ClusterError as error:
-                problem = error.problem
-        else:
-            return f"the cluster did not remove pod {', '.join(pods)} ({problem})"
-        for pod in pods:
+        try:
+            return self.remove_or_raise(pods, patience)
+        except ClusterError as error:
+            return f"the cluster did not remove pod {', '.join(pods)} ({error.problem})"
+
+    def remove_or_raise(self, pods: Sequence[str], patience: float) -> str | None:
+        """As `remove`, but raises `ClusterError` if a passing fault hides what is left."""
+        present = [pod for pod in pods if not self.watch.state(pod).is_gone]
+        try:
+            for pod in present:
+                self.delete(pod, 1, patience)
+        except ClusterError as error:
+            if not error.is_passing:
+                return f"the cluster did not remove pod {', '.join(pods)} ({error.problem})"
+            for pod in present:
+                self.discard(pod)
+            raise
+        for pod in present:
             # Even with no patience, a node takes some seconds.
-            if not self.watch.wait(pod, lambda state: state.is_gone, patience + 30):
-                why = self.watch.outage or f"it is still on {self.watch.state(pod).node}"
-                return f"the cluster did not remove pod {pod} ({why})"
+            if not self.watch.wait(pod, lambda state: state.is_gone, patience + TIME_TO_GO):
+                state = self.watch.state(pod)
+                if state.outage:
+                    raise state.outage
+                return f"the cluster did not remove pod {pod} (it is still on {state.node})"
         return None
 
     # Looking inside.
 
-    def shell(self, pod: str, script: str, *arguments: str) -> bytes | None:
+    def run_in(self, pod: str, command: Sequence[str], patience: float | None = None) -> Output:
+        """Run a command in a pod. Raises `ClusterError` if it runs, but stays out of reach."""
+        return self.connection.run(pod, command, patience, lambda: self.watch.state(pod).has_ended)
+
+    def shell(
+        self, pod: str, script: str, *arguments: str, patience: float | None = None
+    ) -> bytes | None:
         """The output of a script; None if it failed."""
-        output = self.connection.run(pod, ["sh", "-c", script, "sh", *arguments])
+        try:
+            output = self.run_in(pod, ["sh", "-c", script, "sh", *arguments], patience)
+        except ClusterError:
+            return None
         return None if output.problem else output.data
 
     def grant_of(self, pod: str) -> Grant | None:
@@ -151,7 +212,7 @@ class Cluster:
         program = Path(__file__).with_name("marks_in_pod.py").read_text()
         command = ["sh", "-c", scripts.PYTHON, program, self._mark_probe.read_text()]
         command += [f"{device.index}:{device.physical_cores}" for device in grant.devices]
-        output = self.connection.run(pod, command)
+        output = self.run_in(pod, command)
         said = output.data.decode(errors="replace").strip().rpartition("\n")[2]
         if not output.problem:
             with contextlib.suppress(ValueError, TypeError):
@@ -166,7 +227,8 @@ class Cluster:
         return grant.node in self._nodes_seen_marked or self._has_known_marks(grant.driver_version)
 
     def close(self) -> None:
-        self._anchor.close()
+        self._closed.set()
+        self.anchor.close()
         self.watch.close()
         self.connection.close()
 

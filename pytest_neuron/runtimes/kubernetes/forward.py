@@ -6,6 +6,7 @@ import contextlib
 import logging
 import socket
 import threading
+from collections.abc import Callable
 
 from pytest_neuron.runtimes.kubernetes.connection import Channels, ClusterError, Connection
 
@@ -20,7 +21,10 @@ logger = logging.getLogger(__name__)
 class Forward:
     """Forwards each connection to a pod's port by itself. A closed port drops the connection."""
 
-    def __init__(self, connection: Connection, pod: str, port: int) -> None:
+    def __init__(
+        self, connection: Connection, pod: str, port: int, has_ended: Callable[[], bool]
+    ) -> None:
+        self._has_ended = has_ended
         self._connection = connection
         self._pod = pod
         self._remote_port = port
@@ -43,11 +47,14 @@ class Forward:
             client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             query = [("ports", self._remote_port)]
             try:
-                channels = self._connection.channels(self._pod, "portforward", query)
+                channels = self._connection.channels(
+                    self._pod, "portforward", query, self._has_ended
+                )
             except ClusterError as error:
                 logger.debug("%s", error)
                 self.refusal = error
                 return
+            self.refusal = None
             with contextlib.closing(channels):
                 answers = threading.Thread(target=_to_client, args=(channels, client), daemon=True)
                 answers.start()

@@ -12,9 +12,11 @@ from pytest_neuron.errors import EngineError
 from pytest_neuron.runtimes import packages
 from pytest_neuron.runtimes.kubernetes import scripts, troubles
 from pytest_neuron.runtimes.kubernetes.cluster import Cluster
+from pytest_neuron.runtimes.kubernetes.connection import ClusterError
 from pytest_neuron.runtimes.kubernetes.manifest import PodManifest
 from pytest_neuron.runtimes.kubernetes.nodes import Pool
 from pytest_neuron.runtimes.kubernetes.pending import Wait
+from pytest_neuron.runtimes.kubernetes.watch import PodState
 
 # What the pod adds, which is not the image's.
 _THE_PODS_OWN = ("HOSTNAME", "KUBERNETES_", "PWD")
@@ -45,12 +47,18 @@ def look_into(
     """
     manifest = PodManifest(cluster, "inspect", image, pool)
     manifest.run(["sleep", "3600"])
-    manifest.submit(cluster)
     try:
-        _await_start(cluster, manifest.name, timeout, lambda text: progress(f"{image}: {text}"))
-        return _read(cluster, manifest.name, image)
-    finally:
-        cluster.delete(manifest.name, 1)
+        manifest.submit(cluster)
+        try:
+            _await_start(cluster, manifest.name, timeout, lambda text: progress(f"{image}: {text}"))
+            contents = _read(cluster, manifest.name, image)
+            if contents.problem:
+                _check_its_end(cluster.watch.state(manifest.name))
+            return contents
+        finally:
+            cluster.discard(manifest.name)
+    except ClusterError as error:
+        raise troubles.failure_after(error, "could not have its image read") from None
 
 
 def _await_start(
@@ -59,8 +67,12 @@ def _await_start(
     wait = Wait(cluster.connection, cluster.settings.lease_timeout, timeout)
     while not cluster.watch.wait(pod, lambda state: state.is_running or state.has_ended, 0.5):
         progress(str(wait.judge(cluster.watch.state(pod))))
-    state = cluster.watch.state(pod)
-    if state.has_ended:
+    _check_its_end(cluster.watch.state(pod))
+
+
+def _check_its_end(state: PodState) -> None:
+    """Raise if the cluster has ended the pod, which then tells nothing of the image."""
+    if state.has_ended or state.is_being_deleted:
         failure: Failure | None = troubles.exit_of(state, is_our_doing=False).failure
         if failure:
             raise failure
@@ -70,7 +82,7 @@ def _read(cluster: Cluster, pod: str, image: str) -> Contents:
     statuses = cluster.watch.state(pod).status.get("containerStatuses") or [{}]
     image_id = statuses[0].get("imageID") or image
     source = Path(packages.__file__).read_text() + _SHOW_SETTINGS
-    output = cluster.connection.run(pod, ["sh", "-c", scripts.PYTHON, source])
+    output = cluster.run_in(pod, ["sh", "-c", scripts.PYTHON, source])
     lines = output.data.decode(errors="replace").splitlines()
     if output.problem or len(lines) < 2:
         said = lines[-1][:200] if lines else output.problem

@@ -40,10 +40,14 @@ class LogReader:
             had_ended = await_end(0)
             try:
                 self._read(silence=TIMEOUT if had_ended else None)
-            except (ClusterError, urllib3.exceptions.HTTPError, OSError) as error:
+            except ClusterError as error:
                 problem = str(error)
-                if getattr(error, "status", None) in (HTTPStatus.NOT_FOUND, HTTPStatus.FORBIDDEN):
+                is_for_good = error.status in (HTTPStatus.NOT_FOUND, HTTPStatus.FORBIDDEN)
+                if is_for_good or (had_ended and error.is_passing):
                     break
+                await_end(1)
+            except (urllib3.exceptions.HTTPError, OSError) as error:
+                problem = str(error)
                 await_end(1)
             else:
                 if await_end(_LAG):

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from pytest_neuron.core.readiness import Failure
 from pytest_neuron.core.runtime import Pending
-from pytest_neuron.runtimes.kubernetes import troubles
+from pytest_neuron.runtimes.kubernetes import retries, troubles
 from pytest_neuron.runtimes.kubernetes.connection import ClusterError, Connection, Object
 from pytest_neuron.runtimes.kubernetes.mechanisms import lacks_room
 from pytest_neuron.runtimes.kubernetes.watch import PodState
@@ -32,6 +32,8 @@ _NO_CLAIM = "FailedResourceClaimCreation"
 _NOT_PREPARED = "FailedPrepareDynamicResources"
 # The kubelet tries again within 90 s, by which time a driver that was restarting is back.
 TIME_FOR_A_DRIVER = 120.0
+# The kubelet pulls five times in this, at growing intervals.
+TIME_FOR_A_REGISTRY = 300.0
 _FIRST_LOOK_AT_EVENTS = 10.0
 _LONGEST_WITHOUT_EVENTS = 120.0
 
@@ -55,6 +57,8 @@ class Wait:
         self._placed_at: float | None = None
         # Since when no node would take it even if idle.
         self._unwanted_since: float | None = None
+        self._first_bad_pull_at: float | None = None
+        self._seen_at = self._began
         self._events: list[Object] = []
         self._events_read_at = self._began
 
@@ -63,9 +67,30 @@ class Wait:
         failure = troubles.why_it_cannot_start(state)
         if failure:
             raise failure
+        if state.outage:
+            return self._judge_outage(state.outage, CREATING if state.node else WAITING_FOR_A_NODE)
+        self._seen_at = time.monotonic()
+        pull = troubles.failed_pull(state)
+        if pull:
+            return self._judge_pull(pull)
         if state.node:
             return self._judge_creation(state)
         return self._judge_scheduling(state)
+
+    def _judge_outage(self, outage: ClusterError, phase: str) -> Pending:
+        if time.monotonic() - self._seen_at > retries.PATIENCE:
+            raise troubles.failure_after(outage, "could not be watched")
+        return Pending(phase, outage.problem)
+
+    def _judge_pull(self, words: str) -> Pending:
+        now = time.monotonic()
+        if self._first_bad_pull_at is None:
+            self._first_bad_pull_at = now
+        limit = min(TIME_FOR_A_REGISTRY, self._for_creation)
+        if now - self._first_bad_pull_at > limit:
+            text = f"could not get its image in {limit:g} s of trying"
+            raise troubles.failure_of("image-pull-failed", text, words)
+        return Pending(CREATING, words)
 
     def _judge_scheduling(self, state: PodState) -> Pending:
         now = time.monotonic()

@@ -8,9 +8,9 @@ from collections.abc import Callable
 from pytest_neuron.core.devices import Devices
 from pytest_neuron.core.launch import Image
 from pytest_neuron.core.log import Log
-from pytest_neuron.core.readiness import Failure, Reason
 from pytest_neuron.core.runtime import Endpoint, Exit, Runtime, Target, Workload
 from pytest_neuron.errors import InputError
+from pytest_neuron.runtimes.kubernetes import troubles
 from pytest_neuron.runtimes.kubernetes.cluster import Cluster
 from pytest_neuron.runtimes.kubernetes.connection import ClusterError
 from pytest_neuron.runtimes.kubernetes.images import Contents, look_into
@@ -29,8 +29,6 @@ class KubernetesRuntime(Runtime[PodLaunch]):
         self._cluster = cluster
         self._progress = progress
         self._contents: dict[str, Contents] = {}
-        # A pull is slow to fail, and would fail again.
-        self._failed_pulls: dict[str, Failure] = {}
         # All that it has started, by tag.
         self.pods: dict[str, Pod] = {}
 
@@ -45,6 +43,7 @@ class KubernetesRuntime(Runtime[PodLaunch]):
         """Name the image. Only the pod's node can pull it."""
         if not name:
             raise InputError("this spec has no default image, and a pod needs one: give it image=")
+        self._cluster.anchor.image = name
         # Nothing shows whether it has an entrypoint. Those of the vendors whose kinds ask do.
         return Image(name, name, has_entrypoint=True)
 
@@ -55,17 +54,9 @@ class KubernetesRuntime(Runtime[PodLaunch]):
         return PodLaunch(tag, image, share, self._cluster, look)
 
     def _contents_of(self, image: str, pool: Pool) -> Contents:
-        if image in self._failed_pulls:
-            raise self._failed_pulls[image]
         if image not in self._contents:
             timeout = self._cluster.settings.load_timeout
-            try:
-                found = look_into(self._cluster, image, pool, timeout, self._progress)
-            except Failure as failure:
-                if failure.cause == "image-pull-failed":
-                    self._failed_pulls[image] = failure
-                raise
-            self._contents[image] = found
+            self._contents[image] = look_into(self._cluster, image, pool, timeout, self._progress)
         return self._contents[image]
 
     def start(self, launch: PodLaunch, log: Log, on_end: Callable[[Exit], None]) -> Workload:
@@ -77,9 +68,7 @@ class KubernetesRuntime(Runtime[PodLaunch]):
         except ClusterError as error:
             if error.is_in_doubt:
                 self._cluster.tags_in_doubt.add(launch.tag)
-            remedy = error.way_out or "Change the spec or the pod template to suit the cluster."
-            text = f"could not be started: {error.problem}"
-            raise Failure(text, Reason.NOT_STARTED, remedy=remedy) from None
+            raise troubles.failure_after(error, "could not be started") from None
         self.pods[launch.tag] = Pod(self._cluster, manifest.name, launch, log, on_end)
         return self.pods[launch.tag]
 

@@ -79,6 +79,8 @@ class Template:
             "spec": {**pod["spec"], "containers": [{**container, "name": CONTAINER}]},
         }
         self.node_selector: dict[str, str] = pod["spec"].get("nodeSelector", {})
+        # Each spec has its own. This one is only for policies to judge.
+        self.image: str | None = container.get("image")
         self._mounts = [mount["mountPath"] for mount in container.get("volumeMounts", ())]
 
     @classmethod

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import re
+
 from pytest_neuron.core.readiness import Failure, Reason
 from pytest_neuron.core.runtime import Exit
 from pytest_neuron.diagnosis.causes import CONFIGURATION, INFRASTRUCTURE
+from pytest_neuron.runtimes.kubernetes.connection import ClusterError
 from pytest_neuron.runtimes.kubernetes.watch import PodState
 
 # Each cause's category, and its remedy.
@@ -38,13 +41,30 @@ CAUSES = {
         "The cluster took the pod away. Keep the node from being drained or consolidated, and "
         "request enough memory and storage in the template.",
     ),
+    "quota-exceeded": (
+        CONFIGURATION,
+        "Raise the namespace's ResourceQuota, or ask for less in the spec or the template.",
+    ),
+    "cluster-unavailable": (
+        INFRASTRUCTURE,
+        "The fault is in the cluster or on the way to it, and not in the server. Run again.",
+    ),
     "cores-double-booked": (
         INFRASTRUCTURE,
         "The cluster gave one core to two live pods; nothing has leaked. Check the device plugin "
         "and the scheduler extension. Without the extension, don't mix cores= and devices=.",
     ),
 }
+# Our own reasons, for a pod that the cluster would not even create.
+OVER_QUOTA = "ExceededQuota"
+REFUSED = "Refused"
 _PULL_FAILURES = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
+# The kubelet pulls again after these. Before 1.32, its back-off does not say why it failed.
+_PASSING_PULL = re.compile(
+    r"toomanyrequests|Too Many Requests|QPS exceeded|i/o timeout|handshake timeout|unexpected EOF"
+    r"|deadline exceeded|connection reset|\b50[0234] (Internal|Bad|Service|Gateway)"
+    r'|Back-off pulling image "[^"]*"$'
+)
 _CREATE_FAILURES = ("CreateContainerConfigError", "CreateContainerError")
 # The kubelet's invention, for a container that it never started or can't find.
 _NO_EXIT = "ContainerStatusUnknown"
@@ -62,10 +82,37 @@ def words_of(details: dict[str, str]) -> str:
     return ": ".join(filter(None, (details.get("reason"), details.get("message"))))
 
 
+def failure_after(error: ClusterError, text: str) -> Failure:
+    """Word a call that was refused, or whose retries ran out."""
+    if not error.is_passing:
+        remedy = error.way_out or "Change the spec or the pod template to suit the cluster."
+        return Failure(f"{text}: {error.problem}", Reason.NOT_STARTED, remedy=remedy)
+    failure = failure_of("cluster-unavailable", text, error.problem)
+    failure.remedy = error.way_out or failure.remedy
+    return failure
+
+
+def _waiting(state: PodState) -> list[dict[str, str]]:
+    return [*state.init_containers("waiting").values(), state.container("waiting") or {}]
+
+
+def failed_pull(state: PodState) -> str | None:
+    """The kubelet's words, if its latest pull for the pod has failed."""
+    failed = [one for one in _waiting(state) if one.get("reason") in _PULL_FAILURES]
+    return words_of(failed[0]) if failed else None
+
+
 def why_it_cannot_start(state: PodState) -> Failure | None:
-    for waiting in (*state.init_containers("waiting").values(), state.container("waiting") or {}):
-        if waiting.get("reason") in _PULL_FAILURES:
-            return failure_of("image-pull-failed", "could not get its image", words_of(waiting))
+    """A cause that will not pass by itself."""
+    scheduled = state.condition("PodScheduled") or {}
+    if scheduled.get("reason") == OVER_QUOTA:
+        return failure_of("quota-exceeded", "is over the namespace's quota", scheduled["message"])
+    if scheduled.get("reason") == REFUSED:
+        return failure_of("pod-not-created", "could not be created", scheduled["message"])
+    pull = failed_pull(state)
+    if pull and not _PASSING_PULL.search(pull):
+        return failure_of("image-pull-failed", "could not get its image", pull)
+    for waiting in _waiting(state):
         if waiting.get("reason") in _CREATE_FAILURES:
             return failure_of("pod-not-created", "could not be created", words_of(waiting))
     return None
@@ -94,6 +141,8 @@ def _why_it_ended(state: PodState, is_out_of_memory: bool) -> Failure | None:
     if is_out_of_memory:
         limits = state.pod["spec"]["containers"][0]["resources"].get("limits", {})
         evidence = f"OOMKilled, with a memory limit of {limits.get('memory', 'the whole node')}"
+        if "memory limit" in state.annotations.get("kubernetes.io/limit-ranger", ""):
+            evidence += ", which is the default of the namespace's LimitRange"
         return Failure("was killed for memory", Reason.EXITED, "host-out-of-memory", evidence)
     if state.is_gone or state.is_being_deleted:
         evidence = f"pod {state.name} was deleted, and not by the plugin"

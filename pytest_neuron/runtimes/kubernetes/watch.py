@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import json
 import logging
+import math
 import threading
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from http import HTTPStatus
 from typing import Any
 
 import urllib3
@@ -15,6 +19,7 @@ import urllib3
 from pytest_neuron.runtimes.kubernetes.connection import CONTAINER, ClusterError, Connection, Object
 
 _LONGEST_WATCH = 240
+_PAUSE_AFTER_A_REFUSAL = 2.0
 
 logger = logging.getLogger(__name__)
 
@@ -25,6 +30,10 @@ class PodState:
 
     pod: Object
     is_gone: bool = False
+    # The cluster has not shown it yet, and may not have it.
+    is_expected: bool = False
+    # Why it may have changed since.
+    outage: ClusterError | None = None
 
     @property
     def name(self) -> str:
@@ -90,24 +99,47 @@ class Watch:
         self._has_started = False
         self._closed = threading.Event()
         self._response: Any = None
+        # Where to go on; None if the cluster has forgotten that place.
+        self._version: str | None = None
         # Why the pods may not be as they are shown.
-        self.outage: str | None = None
+        self.outage: ClusterError | None = None
 
     def start(self) -> None:
         """Begin to watch, which must come before a pod is made. It can be repeated."""
         with self._starting:
             if not self._has_started:
-                version = self._list()
-                threading.Thread(target=self._follow, args=(version,), daemon=True).start()
+                self._version = self._list()
+                threading.Thread(target=self._follow, daemon=True).start()
                 self._has_started = True
 
     def add(self, pod: Object) -> None:
         """Tell of a new pod, in case an outage hides its whole life."""
+        self._unless_seen(PodState(pod))
+
+    def expect(self, pod: Object, reason: str = "", message: str = "") -> None:
+        """Stand in for a pod that the cluster has not shown, with the reason why it has no node."""
+        now = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
         with self._changed:
-            self._pods.setdefault(pod["metadata"]["name"], PodState(pod))
+            known = self._pods.get(pod["metadata"]["name"])
+        metadata = known.pod["metadata"] if known else {"uid": "none", "creationTimestamp": now}
+        condition = {"type": "PodScheduled", "status": "False", "reason": reason}
+        status = {"conditions": [condition | {"message": message}]} if reason else {}
+        sketch = pod | {"metadata": metadata | pod["metadata"], "status": status}
+        self._unless_seen(PodState(sketch, is_expected=True))
+
+    def expect_no_more(self, name: str) -> None:
+        """Tell that the cluster has no such pod."""
+        if name in self._pods:
+            self._unless_seen(PodState(self._pods[name].pod, is_gone=True))
+
+    def _unless_seen(self, state: PodState) -> None:
+        with self._changed:
+            known = self._pods.get(state.name)
+            if known is None or known.is_expected:
+                self._update(state)
 
     def state(self, name: str) -> PodState:
-        return self._pods[name]
+        return dataclasses.replace(self._pods[name], outage=self.outage)
 
     def states(self) -> list[PodState]:
         """The states of the pods that have not gone."""
@@ -118,10 +150,10 @@ class Watch:
         with self._changed:
             return self._changed.wait_for(lambda: until(self._pods[name]), timeout)
 
-    def _list(self) -> str:
-        earlier = self.states()
+    def _list(self, patience: float | None = None) -> str:
+        earlier = [state for state in self.states() if not state.is_expected]
         path = self._connection.path("pods")
-        listed = self._connection.call("GET", path, labelSelector=self._selector)
+        listed = self._connection.call("GET", path, None, patience, labelSelector=self._selector)
         states = {state.name: PodState(state.pod, is_gone=True) for state in earlier}
         states |= {pod["metadata"]["name"]: PodState(pod) for pod in listed["items"]}
         self._update(*states.values())
@@ -132,20 +164,29 @@ class Watch:
             self._pods |= {state.name: state for state in states}
             self._changed.notify_all()
 
-    def _follow(self, version: str | None) -> None:
+    def _follow(self) -> None:
         while not self._closed.is_set():
             try:
-                version = self._watch(version or self._list())
-            except (ClusterError, urllib3.exceptions.HTTPError, OSError, ValueError) as error:
-                logger.debug("the watch broke: %s", error)
-                self.outage = str(error)
-                self._closed.wait(1)
+                self._connection.retries.run(self._attempt, math.inf, self._closed.is_set)
+            except ClusterError:
+                self._closed.wait(_PAUSE_AFTER_A_REFUSAL)
 
-    def _watch(self, version: str) -> str | None:
-        """Returns where to go on, or None if the cluster has forgotten that place."""
+    def _attempt(self, time_left: float) -> None:
+        try:
+            self._watch(self._version or self._list(patience=0))
+        except ClusterError as error:
+            logger.debug("the watch was refused: %s", error)
+            if error.status != HTTPStatus.GONE:
+                self.outage = error
+                raise
+            self._version = None
+
+    def _watch(self, version: str) -> None:
+        self._version = version
         self._response = self._connection.stream(
             self._connection.path("pods"),
             _LONGEST_WATCH + 30,
+            patience=0,
             watch=True,
             labelSelector=self._selector,
             resourceVersion=version,
@@ -154,13 +195,20 @@ class Watch:
         self.outage = None
         with contextlib.closing(self._response) as lines:
             if self._closed.is_set():
-                return None
-            for event in map(json.loads, lines):
-                if event["type"] == "ERROR":
-                    return None
-                self._update(PodState(event["object"], is_gone=event["type"] == "DELETED"))
-                version = event["object"]["metadata"]["resourceVersion"]
-        return version
+                return
+            try:
+                for event in map(json.loads, lines):
+                    self._take(event["type"], event["object"])
+            except (urllib3.exceptions.HTTPError, OSError, ValueError) as error:
+                raise ClusterError(f"the watch on the pods broke ({error})") from None
+
+    def _take(self, kind: str, item: Object) -> None:
+        if kind == "ERROR":
+            self._version = None
+            problem = f"the cluster ended the watch on the pods: {item.get('message')}"
+            raise ClusterError(problem, status=item.get("code"))
+        self._update(PodState(item, is_gone=kind == "DELETED"))
+        self._version = item["metadata"]["resourceVersion"]
 
     def close(self) -> None:
         """Wakes all who wait: the anchor takes the pods with it."""

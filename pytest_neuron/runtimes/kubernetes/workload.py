@@ -24,6 +24,7 @@ from pytest_neuron.runtimes.kubernetes.grant import Grant
 from pytest_neuron.runtimes.kubernetes.launch import PodLaunch
 from pytest_neuron.runtimes.kubernetes.logs import LogReader
 from pytest_neuron.runtimes.kubernetes.pending import WAITING_FOR_A_NODE, Wait
+from pytest_neuron.runtimes.kubernetes.retries import LITTLE_PATIENCE
 from pytest_neuron.runtimes.kubernetes.watch import PodState
 
 # For the last of a log, once its pod has ended.
@@ -31,6 +32,7 @@ _LONGEST_LOG_LAG = 60.0
 # The kubelet's own news of an exit takes a second or two.
 _LONGEST_EXIT_LAG = 10.0
 _LONGEST_PAUSE = 5.0
+_NOT_FETCHED = "ended, but its output could not be fetched"
 _PACK = """
 import sys, tarfile
 with tarfile.open(fileobj=sys.stdout.buffer, mode="w|", dereference=True) as archive:
@@ -60,6 +62,8 @@ class Pod(Workload):
         self._failure: Failure | None = None
         self.is_stopping = False
         self._has_begun_to_stop = False
+        # What hid whether it has gone, after its stop.
+        self.doubt: ClusterError | None = None
         self._forwards: dict[int, Forward] = {}
         self._lock = threading.Lock()
         threading.Thread(target=self._follow, daemon=True).start()
@@ -77,6 +81,12 @@ class Pod(Workload):
     def grant(self) -> Grant | None:
         """The cores that it was given; None until it has shown them."""
         return self._cluster.grants.get(self.name)
+
+    def outage(self) -> Failure | None:
+        error = self.doubt
+        if not (error or self.state.has_ended):
+            error = self._cluster.connection.outages.get(self.name)
+        return troubles.failure_after(error, "could not be reached") if error else None
 
     # Its life.
 
@@ -156,6 +166,9 @@ class Pod(Workload):
         self.launch.facts["pod"] = f"{self.name}, on {self.state.node}"
         grant = self._cluster.grant_of(self.name) if self.launch.devices.request else None
         if grant is None:
+            outage = self.outage()
+            if outage:
+                self._give_up(outage)
             return
         self.launch.devices = self.launch.devices.given(grant)
         if grant.is_simulated and self.launch.devices.must_be_real:
@@ -182,8 +195,7 @@ class Pod(Workload):
     def _give_up(self, failure: Failure) -> None:
         self._failure = failure
         self._kill()
-        with contextlib.suppress(ClusterError):
-            self._cluster.delete(self.name, 1)
+        self._cluster.discard(self.name)
 
     def pending(self, timeout: float) -> Pending | None:
         return None if self._no_longer_pending.wait(timeout) else self._pending
@@ -193,7 +205,7 @@ class Pod(Workload):
         if self.is_stopping or not state.is_running:
             return state.has_ended
         # The cluster shows a dead container as running for a while, but can't enter it.
-        if self._cluster.shell(self.name, "true") is not None:
+        if self._cluster.shell(self.name, "true", patience=0) is not None:
             return False
         return self._await_end(_LONGEST_EXIT_LAG)
 
@@ -204,7 +216,9 @@ class Pod(Workload):
             if port not in self._forwards:
                 if self.is_stopping and self.has_ended:
                     return Endpoint("127.0.0.1", 0)  # nothing listens there
-                self._forwards[port] = Forward(self._cluster.connection, self.name, port)
+                self._forwards[port] = Forward(
+                    self._cluster.connection, self.name, port, lambda: self.state.has_ended
+                )
             forward = self._forwards[port]
         if forward.refusal and forward.refusal.status == HTTPStatus.FORBIDDEN:
             raise forward.refusal
@@ -229,32 +243,37 @@ class Pod(Workload):
     # Its end.
 
     def begin_stop(self, grace: float, patience: float) -> Callable[[], str | None]:
-        self._ask_to_stop(grace)
+        self._ask_to_stop(grace, patience)
         return lambda: self.stop(grace, patience)
 
-    def _ask_to_stop(self, grace: float) -> None:
+    def _ask_to_stop(self, grace: float, patience: float) -> None:
         self.is_stopping = True
         if grace <= 0:
             self._kill()
         # `stop` tries again, and tells.
         with contextlib.suppress(ClusterError):
-            self._cluster.delete(self.name, math.ceil(grace))
+            self._cluster.delete(self.name, math.ceil(grace), max(patience, LITTLE_PATIENCE))
             self._has_begun_to_stop = True
 
     def _kill(self) -> None:
         """The API's own way to kill is a forced delete, which hides the pod while it lives."""
         if self.state.is_running:
-            self._cluster.shell(self.name, scripts.KILL)
+            self._cluster.shell(self.name, scripts.KILL, patience=0)
 
     def stop(self, grace: float, patience: float) -> str | None:
         if not self.state.is_gone and not (self._has_begun_to_stop and grace > 0):
-            self._ask_to_stop(grace)
+            self._ask_to_stop(grace, patience)
         if self._has_begun_to_stop:
             self._cluster.watch.wait(self.name, lambda it: it.is_gone, grace + _LONGEST_EXIT_LAG)
-        leftover = self._cluster.remove([self.name], patience)
+        try:
+            leftover = self._cluster.remove_or_raise([self.name], patience)
+        except ClusterError as error:
+            self.doubt = error
+            return None
+        finally:
+            self.close_ports()
         if leftover is None:
             self._ended.wait(_LONGEST_LOG_LAG)
-        self.close_ports()
         return leftover
 
     def close_ports(self) -> None:
@@ -291,7 +310,9 @@ def _fetch(cluster: Cluster, pod: str, source: str, target: Path) -> None:
                 with tarfile.open(fileobj=spool) as archive:
                     archive.extractall(target, filter="data")
                 return
+    except ClusterError as error:
+        raise troubles.failure_after(error, _NOT_FETCHED) from None
     except (OSError, tarfile.TarError) as error:
         problem = str(error)
     remedy = "Check that its image has Python, or have it write to a volume of the template."
-    raise Failure("ended, but its output could not be fetched", evidence=problem, remedy=remedy)
+    raise Failure(_NOT_FETCHED, evidence=problem, remedy=remedy)
