@@ -1,7 +1,9 @@
 """A scripted API server on loopback, for the faults that a real one can't be made to have."""
 
+import base64
 import collections
 import contextlib
+import hashlib
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -9,6 +11,12 @@ from urllib.parse import parse_qs, urlsplit
 
 # Answers that are not a status and a body.
 HANG_UP = object()
+SILENCE = object()
+_WEBSOCKET = "258EAFA5-E914-47DA-95CA-C5AB0DC85B11"
+
+
+class Messages(list):
+    """A websocket's, each with the number of its channel first."""
 
 
 def refusal(status, message="no", reason="", **headers):
@@ -18,7 +26,8 @@ def refusal(status, message="no", reason="", **headers):
 class ApiServer(ThreadingHTTPServer):
     """Gives the answers of `script` in turn, and then repeats the last.
 
-    A call is named by its method and the last word of its path, as in "GET nodes".
+    A call is named by its method and the last word of its path, as in "GET nodes", or by its method
+    alone. A watch is "WATCH pods". An answer may be a function of the request's body.
     """
 
     def __init__(self):
@@ -28,6 +37,7 @@ class ApiServer(ThreadingHTTPServer):
         self.bodies = collections.defaultdict(list)
         self.queries = collections.defaultdict(list)
         self.tokens = []
+        self.is_closing = threading.Event()
 
     def kubeconfig(self, user=None):
         cluster = {"server": f"http://127.0.0.1:{self.server_port}"}
@@ -39,21 +49,40 @@ class ApiServer(ThreadingHTTPServer):
         return json.dumps(config)
 
     def answer(self, call):
-        answers = self.script.get(call, [refusal(404)])
+        answers = self.script.get(call) or self.script.get(call.split()[0], [refusal(404)])
         return answers.pop(0) if len(answers) > 1 else answers[0]
 
 
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         url = urlsplit(self.path)
-        call = f"{self.command} {url.path.rpartition('/')[2]}"
+        method = "WATCH" if "watch=" in url.query else self.command
+        call = f"{method} {url.path.rpartition('/')[2]}"
         sent = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         self.server.bodies[call].append(json.loads(sent or "null"))
         self.server.queries[call].append(parse_qs(url.query))
         self.server.tokens.append(self.headers.get("Authorization"))
         answer = self.server.answer(call)
-        if answer is HANG_UP:
-            return
+        if callable(answer):
+            answer = answer(json.loads(sent or "null"))
+        if answer is SILENCE:
+            self.server.is_closing.wait()
+        elif isinstance(answer, Messages):
+            self._send_messages(answer)
+        elif answer is not HANG_UP:
+            self._send(answer)
+
+    def _send_messages(self, messages):
+        digest = hashlib.sha1((self.headers["Sec-WebSocket-Key"] + _WEBSOCKET).encode()).digest()
+        self.send_response(101)
+        self.send_header("Upgrade", "websocket")
+        self.send_header("Connection", "Upgrade")
+        self.send_header("Sec-WebSocket-Accept", base64.b64encode(digest).decode())
+        self.end_headers()
+        for message in messages:
+            self.wfile.write(bytes([0x82, len(message)]) + message)
+
+    def _send(self, answer):
         status, body, headers = answer if isinstance(answer, tuple) else (200, answer, {})
         data = json.dumps(body).encode()
         self.send_response(status)
@@ -74,4 +103,5 @@ def serving():
     with ApiServer() as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
+        server.is_closing.set()
         server.shutdown()

@@ -20,7 +20,7 @@ from pytest_neuron.runtimes.kubernetes.anchor import Anchor
 from pytest_neuron.runtimes.kubernetes.connection import ClusterError, Connection, Object, Output
 from pytest_neuron.runtimes.kubernetes.grant import Grant, read_grant
 from pytest_neuron.runtimes.kubernetes.nodes import Nodes
-from pytest_neuron.runtimes.kubernetes.quota import Turn, is_over_quota
+from pytest_neuron.runtimes.kubernetes.quota import Turn, is_out_of_range, is_over_quota
 from pytest_neuron.runtimes.kubernetes.retries import LITTLE_PATIENCE
 from pytest_neuron.runtimes.kubernetes.template import Template
 from pytest_neuron.runtimes.kubernetes.watch import PodState, Watch
@@ -99,6 +99,10 @@ class Cluster:
             if is_over_quota(error):
                 offer = functools.partial(self._offer, pod, patience=0)
                 self._turns[name] = Turn(pod, error, offer, self.watch)
+                return
+            is_our_own = pod["metadata"]["labels"].get(ROLE_LABEL) != SERVER
+            if is_our_own and is_out_of_range(error) and self.template.restore_amounts(pod):
+                self.create_pod(pod)
                 return
             if error.is_in_doubt:
                 self.discard(name)

@@ -1,4 +1,4 @@
-"""Lets a pod that a `ResourceQuota` refuses wait its turn, as if the scheduler held it back."""
+"""A namespace's limits. A pod that a quota refuses waits, as if the scheduler held it back."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from pytest_neuron.runtimes.kubernetes.watch import PodState, Watch
 _EXCEEDED = re.compile(
     r"exceeded quota: \S+, requested: (?P<requested>\S+), used: \S+, limited: (?P<limited>\S+)"
 )
+_OUT_OF_RANGE = re.compile(r"(usage|limit to request ratio) per (Container|Pod) is")
 # In which a test may yet stop the pods of its own that fill the quota.
 TIME_TO_MAKE_ROOM = 20.0
 _FIRST_PAUSE = 0.5
@@ -24,6 +25,11 @@ _LONGEST_PAUSE = 3.0
 
 def is_over_quota(error: ClusterError) -> bool:
     return _EXCEEDED.search(error.problem) is not None
+
+
+def is_out_of_range(error: ClusterError) -> bool:
+    """Whether a `LimitRange` refused the pod."""
+    return _OUT_OF_RANGE.search(error.problem) is not None
 
 
 class Turn:

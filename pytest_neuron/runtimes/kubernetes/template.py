@@ -97,6 +97,16 @@ class Template:
         """A copy to fill in."""
         return copy.deepcopy(self._pod)
 
+    def restore_amounts(self, pod: Object) -> bool:
+        """Give a pod that asks for less the amounts that servers have. False if it had them."""
+        stated = self._pod["spec"]["containers"][0].get("resources", {})
+        resources = pod["spec"]["containers"][0].get("resources", {})
+        before = copy.deepcopy(resources)
+        for kind, amounts in stated.items():
+            for name in amounts.keys() & resources.get(kind, {}).keys():
+                resources[kind][name] = amounts[name]
+        return bool(resources != before)
+
     def outside_sources(self) -> list[str]:
         """What a pod gets from the cluster, and not from the template's text. Secrets aside."""
         spec = self._pod["spec"]

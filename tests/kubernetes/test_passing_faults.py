@@ -1,0 +1,253 @@
+"""Faults that pass are tried again, and one that lasts is named and never blamed on a server."""
+
+import contextlib
+import socket
+from types import SimpleNamespace
+
+import pytest
+import urllib3
+from support.api_server import HANG_UP, SILENCE, Messages, refusal
+from support.waiting import eventually
+
+from pytest_neuron import VLLM, HTTPServer, LoadError
+from pytest_neuron.core.readiness import Failure
+from pytest_neuron.runtimes.kubernetes import connection as connection_module
+from pytest_neuron.runtimes.kubernetes import pending, quota, retries
+from pytest_neuron.runtimes.kubernetes.connection import ClusterError, Connection
+from pytest_neuron.runtimes.kubernetes.forward import Forward
+from pytest_neuron.runtimes.kubernetes.watch import PodState, Watch
+
+THROTTLED = refusal(429, "Too many requests, please try again later.")
+NO_CERTIFICATE = refusal(500, "error dialing backend: remote error: tls: internal error")
+EXISTS = refusal(409, "it already exists", "AlreadyExists")
+PASSING = {
+    "throttled": THROTTLED,
+    "busy": refusal(503),
+    "new-node": NO_CERTIFICATE,
+    "lost": HANG_UP,
+    "expired": refusal(401, "Unauthorized"),
+    "conflict": refusal(409, "the object has been modified; please apply your changes"),
+}
+SUCCESS = b'\3{"status": "Success"}'
+NO_PODS = {"items": [], "metadata": {"resourceVersion": "1"}}
+SERVER = HTTPServer("serve {port}", image="registry.example/server:1", cores=1)
+
+
+@pytest.fixture(autouse=True)
+def _no_pauses(monkeypatch):
+    monkeypatch.setattr(retries, "_PAUSES", urllib3.Retry(None, backoff_factor=0.001))
+    monkeypatch.setattr(retries, "LITTLE_PATIENCE", 60)
+
+
+@pytest.fixture
+def connection(api):
+    with contextlib.closing(Connection("it", "tests")) as opened:
+        yield opened
+
+
+def made(body):
+    return body | {"metadata": body["metadata"] | {"uid": "1"}}
+
+
+def running(body):
+    container = {"name": "main", "state": {"running": {"startedAt": "then"}}}
+    spec = body["spec"] | {"nodeName": "node"}
+    return made(body) | {"spec": spec, "status": {"containerStatuses": [container]}}
+
+
+@pytest.fixture
+def admitting(api):
+    """The scripted server takes whatever is made, and its watch tells nothing."""
+    api.script |= {"POST": [made], "GET pods": [NO_PODS], "WATCH": [SILENCE], "GET log": [SILENCE]}
+    return api
+
+
+def diagnosis_of(harness, spec):
+    with pytest.raises(LoadError) as caught:
+        harness.launch(spec)
+    return caught.value.diagnosis
+
+
+# The policy.
+
+
+@pytest.mark.parametrize("fault", PASSING)
+def test_every_sort_of_call_outlasts_a_passing_fault(api, connection, fault):
+    faults = [PASSING[fault]] * 2
+    api.script["POST secrets"] = [*faults, {"made": True}]
+    api.script["GET log"] = [*faults, "text"]
+    api.script["GET exec"] = [*faults, Messages([b"\1printed", SUCCESS])]
+    api.script["GET portforward"] = [*faults, Messages([b"\0\0\0", b"\0hello"])]
+    assert connection.create("secrets", {"metadata": {}}) == {"made": True}
+    assert connection.stream(connection.path("pods", "it", "log"), 60).data == b'"text"'
+    assert connection.run("it", ["true"]).data == b"printed"
+    forward = Forward(connection, "it", 80, lambda: False)
+    with contextlib.closing(forward), socket.create_connection(("127.0.0.1", forward.port)) as peer:
+        assert peer.recv(5) == b"hello"
+    assert connection.outages == {}
+
+
+@pytest.mark.parametrize("status", [400, 403, 404, 422])
+def test_a_refusal_of_the_call_itself_is_not_repeated(api, connection, status):
+    api.script["POST pods"] = [refusal(status), {}]
+    with pytest.raises(ClusterError, match="refused POST"):
+        connection.create("pods", {"metadata": {}})
+
+
+def test_the_clusters_own_pause_is_kept_within_the_callers_time(api, connection, monkeypatch):
+    pauses = []
+    monkeypatch.setattr(connection.retries._closed, "wait", pauses.append)
+    api.script["GET it"] = [refusal(429, Retry_After="7"), refusal(429, Retry_After="900"), {}]
+    with pytest.raises(ClusterError, match="tried 2 times"):
+        connection.call("GET", "/it", patience=600)
+    assert pauses == [7]
+
+
+def test_a_creation_stays_in_doubt_after_a_later_refusal(api, connection):
+    api.script["POST pods"] = [HANG_UP, refusal(403)]
+    with pytest.raises(ClusterError) as caught:
+        connection.create("pods", {"metadata": {}})
+    assert caught.value.is_in_doubt
+
+
+def test_a_command_that_was_cut_off_starts_afresh(api, connection):
+    api.script["GET exec"] = [Messages([b"\1the first half"]), Messages([b"\1whole", SUCCESS])]
+    assert connection.run("it", ["cat"]).data == b"whole"
+
+
+def test_a_handshake_that_gets_no_answer_ends(api, connection, monkeypatch):
+    monkeypatch.setattr(connection_module, "_LEAST_TIMEOUT", 0.01)
+    api.script["GET exec"] = [SILENCE]
+    with pytest.raises(ClusterError, match="gave no answer"):
+        connection.run("it", ["true"], patience=0)
+
+
+def test_a_pod_that_has_ended_is_not_waited_for(api, connection):
+    api.script["GET exec"] = [NO_CERTIFICATE, Messages([SUCCESS])]
+    assert "tls: internal error" in connection.run("it", ["true"], is_moot=lambda: True).problem
+
+
+def test_a_replaced_token_is_read(api, connection, tmp_path):
+    (tmp_path / "kubeconfig").write_text(api.kubeconfig({"token": "renewed"}))
+    api.script["GET it"] = [refusal(401), {}]
+    connection.call("GET", "/it")
+    assert api.tokens == ["Bearer not-a-real-token", "Bearer renewed"]
+
+
+@pytest.mark.parametrize("forgotten", [refusal(410), {"type": "ERROR", "object": {"code": 410}}])
+def test_a_watch_that_the_cluster_has_forgotten_lists_again(api, connection, forgotten):
+    later = {"items": [{"metadata": {"name": "new"}}], "metadata": {"resourceVersion": "9"}}
+    api.script |= {"GET pods": [NO_PODS, THROTTLED, later], "WATCH": [forgotten, SILENCE]}
+    with contextlib.closing(Watch(connection, "ours")) as watch:
+        watch.start()
+        eventually(lambda: len(api.queries["WATCH pods"]) == 2)
+        assert [state.name for state in watch.states()] == ["new"]
+    assert api.queries["WATCH pods"][1]["resourceVersion"] == ["9"]
+
+
+# A run's objects.
+
+
+def test_what_was_made_with_no_answer_is_not_made_twice(admitting, on_api):
+    admitting.script["POST jobs"] = [HANG_UP, EXISTS]
+    admitting.script["POST pods"] = [HANG_UP, EXISTS]
+    admitting.script["PATCH"] = [{"metadata": {"uid": "of-the-first"}}]
+    cluster = on_api().allocator.cluster
+    cluster.create_pod({"metadata": {"name": "it"}, "spec": {}})
+    jobs, pods = admitting.bodies["POST jobs"], admitting.bodies["POST pods"]
+    assert jobs[0]["metadata"]["name"] == jobs[1]["metadata"]["name"]
+    assert pods[1]["metadata"]["ownerReferences"][0]["uid"] == "of-the-first"
+    assert not cluster.watch.state("it").has_ended
+
+
+def test_the_owning_job_passes_the_policies_that_the_pods_pass(admitting, on_api, template):
+    admitting.script["POST pods"] = [refusal(403)]
+    container = {"resources": {"requests": {"cpu": "1"}}, "securityContext": {"runAsUser": 7}}
+    diagnosis_of(on_api(kube_template=template(container)), SERVER)
+    (job,) = admitting.bodies["POST jobs"]
+    (never_run,) = job["spec"]["template"]["spec"]["containers"]
+    assert never_run == container | {"name": "main", "image": SERVER.image}
+
+
+def test_retries_that_run_out_are_the_cause(admitting, on_api, monkeypatch):
+    monkeypatch.setattr(retries, "PATIENCE", 0)
+    admitting.script["POST pods"] = [THROTTLED]
+    diagnosis = diagnosis_of(on_api(), SERVER)
+    assert (diagnosis.cause, diagnosis.category) == ("cluster-unavailable", "infrastructure")
+    assert "Too many requests" in diagnosis.evidence
+
+
+def test_an_image_out_of_reach_is_not_said_to_lack_python_nor_remembered(
+    admitting, on_api, monkeypatch
+):
+    monkeypatch.setattr(retries, "PATIENCE", 0)
+    admitting.script |= {"POST pods": [running], "GET exec": [NO_CERTIFICATE]}
+    harness = on_api()
+    for _ in range(2):
+        diagnosis = diagnosis_of(harness, VLLM("org/model", image="it", cores=1))
+        assert diagnosis.cause == "cluster-unavailable"
+        assert "tls: internal error" in diagnosis.evidence
+    assert len(admitting.bodies["POST pods"]) == 2
+
+
+# The wait for a pod.
+
+
+def pulling(reason, message):
+    container = {"name": "main", "state": {"waiting": {"reason": reason, "message": message}}}
+    pod = {"spec": {"nodeName": "node"}, "status": {"containerStatuses": [container]}}
+    return PodState(pod)
+
+
+@pytest.mark.parametrize(
+    "state",
+    [
+        pulling("ErrImagePull", "429 Too Many Requests - Server message: toomanyrequests"),
+        pulling("ErrImagePull", "pull QPS exceeded"),
+        pulling("ErrImagePull", "unexpected status: 503 Service Unavailable"),
+        pulling("ImagePullBackOff", 'Back-off pulling image "it"'),
+    ],
+)
+def test_a_pull_that_may_yet_succeed_is_left_to_the_kubelet_for_a_time(state, monkeypatch):
+    wait = pending.Wait(None, 3600, 3600)
+    assert wait.judge(state).phase == pending.CREATING
+    monkeypatch.setattr(pending, "TIME_FOR_A_REGISTRY", -1)
+    with pytest.raises(Failure, match="of trying") as caught:
+        wait.judge(state)
+    assert caught.value.evidence.endswith(state.container("waiting")["message"])
+
+
+@pytest.mark.parametrize(
+    "state",
+    [
+        pulling("ErrImagePull", 'failed to resolve reference "it:429": not found'),
+        pulling("ImagePullBackOff", 'Back-off pulling image "it": ErrImagePull: 403 Forbidden'),
+    ],
+)
+def test_a_refused_pull_fails_at_once(state):
+    with pytest.raises(Failure, match="could not get its image"):
+        pending.Wait(None, 3600, 3600).judge(state)
+
+
+def test_a_pod_that_cannot_be_watched_is_not_called_unschedulable(monkeypatch):
+    monkeypatch.setattr(pending, "TIME_FOR_AN_AUTOSCALER", -1)
+    state = PodState({"spec": {}}, outage=ClusterError("no answer"))
+    wait = pending.Wait(SimpleNamespace(), 0, 0)
+    assert [wait.judge(state).words for _ in range(2)] == ["no answer"] * 2
+    monkeypatch.setattr(retries, "PATIENCE", -1)
+    with pytest.raises(Failure) as caught:
+        wait.judge(state)
+    assert caught.value.cause == "cluster-unavailable"
+
+
+def test_a_pod_that_waits_for_a_quota_is_not_made_after_its_stop(admitting, on_api, monkeypatch):
+    monkeypatch.setattr(quota, "_FIRST_PAUSE", 0.001)
+    words = "exceeded quota: it, requested: pods=1, used: pods=3, limited: pods=3"
+    admitting.script["POST pods"] = [refusal(403, words)]
+    harness = on_api()
+    server = harness.launch(SERVER, wait=False)
+    eventually(lambda: len(admitting.bodies["POST pods"]) > 2)
+    server.stop()
+    server.assert_cores_released()
+    (turn,) = harness.allocator.cluster._turns.values()
+    assert not turn._thread.is_alive()
