@@ -12,10 +12,12 @@ from pytest_neuron.cli.checks import FAIL, OK, WARN, Check
 from pytest_neuron.core.values import Need
 from pytest_neuron.errors import EngineError, InputError
 from pytest_neuron.runtimes.kubernetes.cluster import Cluster
+from pytest_neuron.runtimes.kubernetes.connection import ClusterError
 from pytest_neuron.runtimes.kubernetes.discovery import find_mechanism
 from pytest_neuron.runtimes.kubernetes.manifest import PodManifest
 from pytest_neuron.runtimes.kubernetes.mechanisms import DRA, Mechanism
 from pytest_neuron.runtimes.kubernetes.nodes import Node, Pool
+from pytest_neuron.runtimes.kubernetes.quota import is_over_quota
 from pytest_neuron.settings import Settings
 from pytest_neuron.util.ranges import count
 
@@ -96,13 +98,16 @@ def _may(cluster: Cluster, verb: str, group: str, name: str) -> bool:
 def _pod(cluster: Cluster, mechanism: Mechanism) -> Check:
     """A dry run meets the namespace's policies and quotas, and the template's mistakes."""
     pool = Pool(mechanism=mechanism)
-    manifest = PodManifest(cluster, "doctor", "none", pool)
+    manifest = PodManifest(cluster, "doctor", cluster.anchor.image, pool)
     manifest.ask_for(pool.request_for(Need(cores=1)))
     try:
         for resource, body in {**manifest.objects, "pods": manifest.pod}.items():
             cluster.connection.call("POST", cluster.connection.path(resource), body, dryRun="All")
-    except EngineError as error:
-        return Check("pod", FAIL, error.problem, "Change --neuron-kube-template to suit.")
+    except ClusterError as error:
+        if is_over_quota(error):
+            return Check("pod", WARN, error.problem, "A pod waits until the quota has room for it.")
+        fix = "Change --neuron-kube-template to suit. If images are restricted, name one in it."
+        return Check("pod", FAIL, error.problem, error.way_out or fix)
     return Check("pod", OK, "the cluster would admit a pod with one core")
 
 

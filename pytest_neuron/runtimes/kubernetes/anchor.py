@@ -20,6 +20,10 @@ from pytest_neuron.runtimes.kubernetes.template import Template
 # How long the Job outlasts a heartbeat. Its pods' grace of 30 s comes on top.
 CREDIT = 90
 _BEATS_IN_A_CREDIT = 6
+_TO_SUIT_A_POLICY = (
+    "That Job runs nothing, and copies --neuron-kube-template. Make the template suit the "
+    "cluster, and give it an allowed image."
+)
 
 logger = logging.getLogger(__name__)
 
@@ -29,13 +33,18 @@ class Anchor:
 
     def __init__(self, connection: Connection, labels: dict[str, str], template: Template) -> None:
         self._template = template
-        # One that the run is to use. Policies judge a Job by the pod that it would run.
-        self.image = "none"
+        # The latest image that a spec named.
+        self.spec_image: str | None = None
         self._connection = connection
         self._labels = labels
         self._lock = threading.Lock()
         self._closed = threading.Event()
         self._owner: Object | None = None
+
+    @property
+    def image(self) -> str:
+        """One for a pod that never runs, which a policy on registries judges all the same."""
+        return self._template.image or self.spec_image or "none"
 
     def reference(self) -> Object:
         """Its entry for an object's `ownerReferences`."""
@@ -59,7 +68,12 @@ class Anchor:
                 "template": self._pod_that_never_runs(),
             },
         }
-        made = self._connection.create("jobs", job) or self._extend(name, began)
+        try:
+            made = self._connection.create("jobs", job) or self._extend(name, began)
+        except ClusterError as error:
+            if error.way_out or error.is_passing:
+                raise
+            raise ClusterError(error.problem, _TO_SUIT_A_POLICY, error.status) from None
         threading.Thread(target=self._beat, args=(name, began), daemon=True).start()
         uid = made["metadata"]["uid"]
         return {"apiVersion": "batch/v1", "kind": "Job", "name": name, "uid": uid}
@@ -67,7 +81,7 @@ class Anchor:
     def _pod_that_never_runs(self) -> Object:
         pod = self._template.pod()
         pod["spec"]["restartPolicy"] = "Never"
-        pod["spec"]["containers"][0]["image"] = self._template.image or self.image
+        pod["spec"]["containers"][0]["image"] = self.image
         return {"metadata": pod["metadata"], "spec": pod["spec"]}
 
     def _extend(self, name: str, began: float) -> Object:

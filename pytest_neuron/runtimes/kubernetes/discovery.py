@@ -36,10 +36,11 @@ def find_mechanism(cluster: Cluster) -> Mechanism:
 def _ask_the_scheduler(cluster: Cluster) -> str:
     """Returns its answer, which is empty if no claim can be made here."""
     manifest = _question(cluster)
+    cluster.anchor.reference()  # a refusal of this says nothing of claims
     try:
         manifest.submit_objects(cluster)
     except ClusterError as error:
-        if error.status in _NO_CLAIMS:
+        if error.status in _NO_CLAIMS and not error.is_passing:
             return ""
         raise
     cluster.create_pod(manifest.pod)
@@ -53,12 +54,12 @@ def _ask_the_scheduler(cluster: Cluster) -> str:
             "Grant ci/kubernetes-nodes-role.yaml, so that the nodes can be looked at.",
         ) from None
     finally:
-        cluster.delete(manifest.name, 1)
+        cluster.discard(manifest.name)
     return troubles.words_of(cluster.watch.state(manifest.name).condition("PodScheduled") or {})
 
 
 def _question(cluster: Cluster) -> PodManifest:
-    manifest = PodManifest(cluster, "question", "none", Pool())
+    manifest = PodManifest(cluster, "question", cluster.anchor.image, Pool())
     manifest.run(["true"])
     # With these, something else could be refused first.
     manifest.drop_volumes()
@@ -74,4 +75,4 @@ def _question(cluster: Cluster) -> PodManifest:
 def _has_an_answer(state: PodState) -> bool:
     scheduled = state.condition("PodScheduled") or {}
     is_gated = scheduled.get("reason") == "SchedulingGated"
-    return state.has_ended or (bool(scheduled) and not is_gated)
+    return state.has_ended or (bool(scheduled) and not is_gated and not state.is_expected)

@@ -43,7 +43,7 @@ class KubernetesRuntime(Runtime[PodLaunch]):
         """Name the image. Only the pod's node can pull it."""
         if not name:
             raise InputError("this spec has no default image, and a pod needs one: give it image=")
-        self._cluster.anchor.image = name
+        self._cluster.anchor.spec_image = name
         # Nothing shows whether it has an entrypoint. Those of the vendors whose kinds ask do.
         return Image(name, name, has_entrypoint=True)
 
