@@ -3,6 +3,8 @@ import yaml
 from support import api_server
 from support.cluster import LIMITED
 
+from pytest_neuron.runtimes.kubernetes.mechanisms import DEVICE_PLUGIN
+
 
 @pytest.fixture
 def template(tmp_path):
@@ -43,4 +45,11 @@ def api(tmp_path, monkeypatch):
 def on_api(api, harness_for):
     """Makes a harness whose cluster is the scripted one."""
     settings = {"runtime": "kubernetes", "kube_context": "it", "kube_namespace": "tests"}
-    return lambda **more: harness_for(**settings, **more)
+
+    def make(**more):
+        harness = harness_for(**settings, **more)
+        nodes = harness.allocator.cluster.nodes
+        nodes.mechanism = nodes.mechanism or DEVICE_PLUGIN  # it has no scheduler to ask
+        return harness
+
+    return make

@@ -83,7 +83,8 @@ def test_the_guides_template_suits_the_restricted_level(cluster, on_cluster, tmp
     assert server.exit_code == 0
     server.assert_cores_released()
 
-    job = Job(["sh", "-c", 'id -u > "$0/user"', "{out}"], image=cluster.bare, cores=0)
+    write = "import os, sys; print(os.getuid(), file=open(sys.argv[1] + '/user', 'w'))"
+    job = Job(["python3", "-c", write, "{out}"], image=cluster.bare, cores=0)
     user = yaml.safe_load(text)["spec"]["securityContext"]["runAsUser"]
     assert (harness.open(job).run(job).output / "user").read_text() == f"{user}\n"
 
