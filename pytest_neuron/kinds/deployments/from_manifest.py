@@ -37,6 +37,7 @@ def spec_arguments(
         env={variable: _as_text(value) for variable, value in env.items()},
         volume_targets=[str(target).partition(":")[0] for target in volumes.values()],
         needs_probe=reader.takes_ready_path and "ready_path" not in overrides,
+        has_size="cores" in overrides or "devices" in overrides,
     )
     container = read_container(path, name, changes)
     has_its_command = deployed.has_its_command(container.command, overrides)
@@ -92,8 +93,9 @@ def _size_of_lease(container: Container, server: Deployed) -> dict[str, int]:
     # Such a pod would see no device on a cluster, so a pass with cores would mislead.
     if not container.neuron:
         raise InputError(
-            "its container asks for neither aws.amazon.com/neuron nor aws.amazon.com/neuroncore; "
-            "pass cores=... or devices=..., or cores=0 if it needs none"
+            "its container asks for neither aws.amazon.com/neuron nor aws.amazon.com/neuroncore, "
+            "and claims no Neuron device; pass cores=... or devices=..., or cores=0 if it "
+            "needs none"
         )
     cores = server.cores_in_variables()
     if cores:

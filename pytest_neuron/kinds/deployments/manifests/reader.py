@@ -8,8 +8,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from pytest_neuron.core.variables import LNC_VARIABLE
 from pytest_neuron.errors import InputError
 from pytest_neuron.kinds.deployments.manifests import caches
+from pytest_neuron.kinds.deployments.manifests.claims import Claims
 from pytest_neuron.kinds.deployments.manifests.environment import Environment
 from pytest_neuron.kinds.deployments.manifests.lifecycle import read_lifecycle
 from pytest_neuron.kinds.deployments.manifests.refusals import Refusals
@@ -24,6 +26,7 @@ from pytest_neuron.kinds.deployments.manifests.workloads import (
     NEURON_RESOURCES,
     Manifest,
     asks_for_neuron,
+    has_claims,
 )
 from pytest_neuron.kinds.deployments.origin import Lifecycle
 
@@ -52,6 +55,8 @@ class Changes:
     volume_targets: Collection[str] = ()
     # Whether the caller has no other way than the file's probe to tell that it is ready.
     needs_probe: bool = False
+    # Whether the caller gives the size of the lease.
+    has_size: bool = False
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -116,6 +121,12 @@ def _read(manifest: Manifest, changes: Changes, where: str) -> Container:
                 del env[name]
                 refusals.leave_out(name)
 
+    claims = Claims(manifest, pod.resource_claims, changes.has_size, refusals)
+    for use in spec.resources.claims:
+        claims.add(use)
+    if claims.lnc and LNC_VARIABLE not in changes.env:
+        _set_core_size(env, claims.lnc)
+
     lifecycle = read_lifecycle(pod, spec, refusals)
     limits = spec.resources.limits
     container = Container(
@@ -128,7 +139,7 @@ def _read(manifest: Manifest, changes: Changes, where: str) -> Container:
         volumes=volumes,
         ports=[port.container_port for port in spec.ports if port.protocol == "TCP"],
         probe=_probe(lifecycle, refusals) if changes.needs_probe else None,
-        neuron=_neuron(spec, refusals),
+        neuron=_neuron(spec, claims, refusals),
         memory_limit=_limit(limits, "memory", 1),
         millicpu_limit=_limit(limits, "cpu", 1000),
         security=_security(pod, spec, refusals),
@@ -141,7 +152,7 @@ def _read(manifest: Manifest, changes: Changes, where: str) -> Container:
 
 
 def _choose_container(pod: PodSpec, refusals: Refusals) -> dict[str, Any]:
-    """The one that asks for Neuron cores, or else the first."""
+    """The one that asks for Neuron cores, or else one with a claim, or else the first."""
     containers = pod.containers
     if len(containers) > 1:
         for name in sorted(refusals.ignored & {str(one.get("name")) for one in containers}):
@@ -149,7 +160,8 @@ def _choose_container(pod: PodSpec, refusals: Refusals) -> dict[str, Any]:
         containers = [one for one in containers if str(one.get("name")) not in refusals.ignored]
     if not containers:
         raise InputError("its pod has no containers")
-    chosen = next(filter(asks_for_neuron, containers), containers[0])
+    likeliest = [*filter(asks_for_neuron, containers), *filter(has_claims, containers)]
+    chosen = (likeliest or containers)[0]
     for one in pod.init_containers:
         refusals.add(f"the init container {one.get('name')}", str(one.get("name")))
     for one in containers:
@@ -159,10 +171,16 @@ def _choose_container(pod: PodSpec, refusals: Refusals) -> dict[str, Any]:
     return chosen
 
 
-def _neuron(spec: ContainerSpec, refusals: Refusals) -> dict[str, int]:
-    if spec.resources.claims:
-        refusals.add("the resource `claims`: ignore them, and pass cores= or devices=", "claims")
-    counts: dict[str, int] = {}
+def _set_core_size(env: dict[str, str | None], lnc: int) -> None:
+    if env.setdefault(LNC_VARIABLE, str(lnc)) != str(lnc):
+        raise InputError(
+            f"its claim's `logicalNeuronCore` is {lnc}, but {LNC_VARIABLE} differs; make them "
+            "agree, or pass the variable in env="
+        )
+
+
+def _neuron(spec: ContainerSpec, claims: Claims, refusals: Refusals) -> dict[str, int]:
+    counts = {"devices": claims.devices} if claims.devices else {}
     for resource, quantity in (spec.resources.requests | spec.resources.limits).items():
         if resource in _USUAL_RESOURCES:
             continue

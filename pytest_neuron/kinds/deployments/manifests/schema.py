@@ -91,12 +91,28 @@ class Port(Partial, frozen=True):
     protocol: str = "TCP"
 
 
+class ClaimUse(Whole, frozen=True):
+    """An item of a container's `claims`."""
+
+    name: str
+    # Empty for all of the claim's requests.
+    request: str = ""
+
+
+class PodClaim(Partial, frozen=True):
+    """An item of `resourceClaims`."""
+
+    name: str
+    resource_claim_name: str = ""
+    resource_claim_template_name: str = ""
+
+
 class Resources(Whole, frozen=True):
     """What a container asks of its node."""
 
     limits: dict[str, Quantity] = {}
     requests: dict[str, Quantity] = {}
-    claims: list[Any] = []
+    claims: list[ClaimUse] = []
 
 
 class Header(Partial, frozen=True):
@@ -234,8 +250,92 @@ class PodSpec(Partial, frozen=True):
     init_containers: list[dict[str, Any]] = []
     volumes: list[dict[str, Any]] = []
     security_context: dict[str, Any] = {}
+    resource_claims: list[PodClaim] = []
     termination_grace_period_seconds: Count | None = None
     host_ipc: bool = msgspec.field(default=False, name="hostIPC")
+
+
+class Cel(Partial, frozen=True):
+    """An expression over a device's attributes."""
+
+    expression: str
+
+
+class Selector(Partial, frozen=True):
+    """An item of `selectors`."""
+
+    cel: Cel
+
+
+class DeviceChoice(Partial, frozen=True):
+    """Which devices will do, and how many."""
+
+    name: str = ""
+    device_class_name: str = ""
+    allocation_mode: str = "ExactCount"
+    count: Annotated[int, msgspec.Meta(ge=1, lt=1 << 31)] = 1
+    selectors: list[Selector] = []
+    admin_access: bool = False
+
+
+class DeviceRequest(DeviceChoice, frozen=True):
+    """An item of `requests`. Before v1beta2 of the API, it was its own choice."""
+
+    exactly: DeviceChoice | None = None
+    first_available: list[DeviceChoice] = []
+
+
+class DriverConfig(Partial, frozen=True):
+    """Settings that only one driver understands."""
+
+    driver: str
+    parameters: dict[str, Any]
+
+
+class DeviceConfig(Partial, frozen=True):
+    """An item of `config`."""
+
+    opaque: DriverConfig
+    # Empty for all.
+    requests: list[str] = []
+
+
+class DeviceClaim(Partial, frozen=True):
+    """A claim's `devices`."""
+
+    requests: list[DeviceRequest] = []
+    config: list[DeviceConfig] = []
+
+
+class ClaimSpec(Partial, frozen=True):
+    """A claim's `spec`."""
+
+    devices: DeviceClaim = DeviceClaim()
+
+
+class ResourceClaim(Partial, frozen=True):
+    """A claim, or the `spec` of its template."""
+
+    spec: ClaimSpec
+
+
+class ResourceClaimTemplate(Partial, frozen=True):
+    """Gives each pod a claim of its own."""
+
+    spec: ResourceClaim
+
+
+class ClassSpec(Partial, frozen=True):
+    """A DeviceClass's `spec`."""
+
+    selectors: list[Selector] = []
+    config: list[DeviceConfig] = []
+
+
+class DeviceClass(Partial, frozen=True):
+    """A name for some of a cluster's devices."""
+
+    spec: ClassSpec
 
 
 def convert(value: object, shape: type[Shape], where: str) -> Shape:

@@ -1,8 +1,9 @@
-"""Reads a file's objects, picks a workload, and finds the ConfigMaps and Secrets that it names."""
+"""Reads a file's objects, picks a workload, and finds the other objects that it names."""
 
 from __future__ import annotations
 
 import base64
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -49,9 +50,9 @@ class Object:
         qualified = f"{self.namespace or 'default'}/{self}"
         return {name.lower() for name in (self.name, str(self), qualified)}
 
-    def asks_for_neuron(self) -> bool:
+    def has_container(self, fits: Callable[[object], bool]) -> bool:
         containers = self.pod.get("containers")
-        return isinstance(containers, list) and any(map(asks_for_neuron, containers))
+        return isinstance(containers, list) and any(map(fits, containers))
 
 
 class Manifest:
@@ -66,6 +67,10 @@ class Manifest:
             (one.kind, one.name): one for one in self._objects if self._shares_namespace(one)
         }
         self._values: dict[tuple[str, str], dict[str, bytes]] = {}
+
+    def find(self, kind: str, name: str) -> Object | None:
+        """The object that the workload means by this name, if the file has it."""
+        return self._in_reach.get((kind, name))
 
     def values_of(self, kind: str, name: str) -> dict[str, bytes] | None:
         """What a ConfigMap or a Secret holds; None if it is not in the file."""
@@ -95,7 +100,9 @@ class Manifest:
                 f"it has {_listed(self._objects) or 'no objects'}"
             )
         if name is None:
-            fitting = [one for one in workloads if one.asks_for_neuron()] or workloads
+            on_neuron = [one for one in workloads if one.has_container(asks_for_neuron)]
+            claiming = [one for one in workloads if one.has_container(has_claims)]
+            fitting = on_neuron or claiming or workloads
         else:
             fitting = [one for one in workloads if str(name).lower() in one.names()]
         if not fitting:
@@ -113,6 +120,10 @@ def asks_for_neuron(container: object) -> bool:
     requests = _mapping_at(container, "resources", "requests")
     stated = requests | limits
     return any(stated.get(resource) not in (None, 0, "0") for resource in NEURON_RESOURCES)
+
+
+def has_claims(container: object) -> bool:
+    return bool(_mapping_at(container, "resources").get("claims"))
 
 
 def _mapping_at(value: object, *keys: str) -> dict[str, Any]:
