@@ -15,6 +15,7 @@ import os
 import re
 import socket
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent import futures
 from dataclasses import dataclass
@@ -41,6 +42,8 @@ _LONGEST_OUTPUT = 1 << 24
 _GROUPS = {"jobs": "apis/batch/v1", "resourceclaimtemplates": "apis/resource.k8s.io/v1"}
 # However little time is left, an attempt gets this long.
 _LEAST_TIMEOUT = 5.0
+# Each may run a program, such as AWS's command line.
+_PAUSE_BETWEEN_LOGINS = 2.0
 _RENEW = "Renew the context's credentials."
 _GRANT = "If a right is missing, grant the Role in pytest-neuron's ci/kubernetes-role.yaml."
 _MISSING_RIGHT = re.compile(r"cannot \w+ resource")
@@ -99,6 +102,7 @@ class Connection:
         self._files = os.environ.get("KUBECONFIG") or "~/.kube/config"
         self._client = _open_client(self._files, context)
         self._logging_in = threading.Lock()
+        self._next_login = 0.0
         self.retries = Retries()
         # By the name of a pod: what has kept it out of reach since it was last reached.
         self.outages: dict[str, ClusterError] = {}
@@ -198,15 +202,15 @@ class Connection:
 
     def _log_in_again(self) -> None:
         """Read the kubeconfig anew: a token in it may have been replaced, or revoked early."""
-        if not self._logging_in.acquire(blocking=False):
-            return  # another thread does
-        try:
-            with contextlib.suppress(InputError, ClusterError):
+        with self._logging_in, contextlib.suppress(InputError, ClusterError):
+            if time.monotonic() < self._next_login:
+                return
+            try:
                 client = _open_client(self._files, self.context)
-                if client.configuration.host == self._client.configuration.host:
-                    self._client = client
-        finally:
-            self._logging_in.release()
+            finally:
+                self._next_login = time.monotonic() + _PAUSE_BETWEEN_LOGINS
+            if client.configuration.host == self._client.configuration.host:
+                self._client = client
 
     @contextlib.contextmanager
     def _explaining(self, method: str, path: str) -> Iterator[None]:

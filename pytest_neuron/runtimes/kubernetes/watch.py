@@ -6,7 +6,6 @@ import contextlib
 import dataclasses
 import json
 import logging
-import math
 import threading
 import time
 from collections.abc import Callable
@@ -19,7 +18,7 @@ import urllib3
 from pytest_neuron.runtimes.kubernetes.connection import CONTAINER, ClusterError, Connection, Object
 
 _LONGEST_WATCH = 240
-_PAUSE_AFTER_A_REFUSAL = 2.0
+_PAUSE_AFTER_A_FAILURE = 1.0
 
 logger = logging.getLogger(__name__)
 
@@ -167,15 +166,15 @@ class Watch:
     def _follow(self) -> None:
         while not self._closed.is_set():
             try:
-                self._connection.retries.run(self._attempt, math.inf, self._closed.is_set)
+                self._connection.retries.run(self._attempt, is_moot=self._closed.is_set)
             except ClusterError:
-                self._closed.wait(_PAUSE_AFTER_A_REFUSAL)
+                self._closed.wait(_PAUSE_AFTER_A_FAILURE)
 
     def _attempt(self, time_left: float) -> None:
         try:
             self._watch(self._version or self._list(patience=0))
         except ClusterError as error:
-            logger.debug("the watch was refused: %s", error)
+            logger.debug("the watch failed: %s", error)
             if error.status != HTTPStatus.GONE:
                 self.outage = error
                 raise

@@ -205,8 +205,13 @@ class Pod(Workload):
         if self.is_stopping or not state.is_running:
             return state.has_ended
         # The cluster shows a dead container as running for a while, but can't enter it.
-        if self._cluster.shell(self.name, "true", patience=0) is not None:
-            return False
+        try:
+            if self._cluster.run_in(self.name, ["sh", "-c", "true"], patience=0).problem is None:
+                return False
+        except ClusterError as error:
+            # The node's own errors, which may be about the container, come with these.
+            if error.status not in (None, HTTPStatus.INTERNAL_SERVER_ERROR):
+                return False
         return self._await_end(_LONGEST_EXIT_LAG)
 
     # What a kind may ask.
