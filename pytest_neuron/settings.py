@@ -87,6 +87,8 @@ class Settings:
     ignore_evidence: tuple[str, ...] = ()
     given: Mapping[str, Given] = field(default_factory=dict)
     suite: Suite = Suite()
+    # For a side of a gate, where a test that passed may yet have a finding.
+    keeps_every_log: bool = False
 
 
 def variable_for(name: str) -> str:

@@ -11,6 +11,8 @@ from pytest_neuron.core.records import Report
 from pytest_neuron.errors import InputError
 from pytest_neuron.gate import compare as comparing
 from pytest_neuron.gate import page, tables
+from pytest_neuron.gate.again import BASELINE, CANDIDATE
+from pytest_neuron.gate.evidence import StoredRun, gather
 from pytest_neuron.gate.history import History, read_history
 from pytest_neuron.gate.policy import Policy
 from pytest_neuron.gate.policy import load as load_policy
@@ -27,8 +29,9 @@ def compare(arguments: argparse.Namespace) -> Outcome:
     base = load(arguments.base)
     policy = policy_from(arguments.policy)
     result = comparing.compare(base, new, policy, history_from(arguments.history, new))
+    add_evidence(result, (base, arguments.base), (new, arguments.new))
     if arguments.markdown:
-        write(arguments.markdown, tables.as_markdown(result))
+        write(arguments.markdown, tables.as_markdown(result, arguments.markdown.parent))
     return Outcome(result.exit_code, tables.as_text(result), as_data(result))
 
 
@@ -42,7 +45,8 @@ def report(arguments: argparse.Namespace) -> Outcome:
     if arguments.base:
         base = load(arguments.base)
         result = comparing.compare(base, run, policy_from(arguments.policy), history)
-    write(arguments.output, page.render(run, result, history, base))
+        add_evidence(result, (base, arguments.base), (run, arguments.run))
+    write(arguments.output, page.render(run, result, history, base, arguments.output.parent))
 
     lines = [f"wrote {arguments.output}"]
     data: dict[str, object] = {"page": str(arguments.output), "comparison": None}
@@ -54,6 +58,13 @@ def report(arguments: argparse.Namespace) -> Outcome:
     if history:
         lines += history.warnings
     return Outcome(exit_code, "\n".join(lines), data)
+
+
+def add_evidence(result: Comparison, base: tuple[Report, Path], new: tuple[Report, Path]) -> None:
+    """Each side is a report, with the file that it was read from."""
+    result.evidence = gather(
+        result.standing, StoredRun(CANDIDATE, *new), StoredRun(BASELINE, *base)
+    )
 
 
 def policy_from(path: Path | None) -> Policy:

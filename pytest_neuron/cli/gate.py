@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TextIO
 
 from pytest_neuron.cli.children import wait_for
-from pytest_neuron.cli.compare import as_data, history_from, policy_from, write
+from pytest_neuron.cli.compare import add_evidence, as_data, history_from, policy_from, write
 from pytest_neuron.cli.outcome import CANT_JUDGE, WELL, Outcome
 from pytest_neuron.core.records import Report
 from pytest_neuron.errors import InputError
@@ -21,7 +21,7 @@ from pytest_neuron.gate import report as report_file
 from pytest_neuron.gate.again import BASELINE, CANDIDATE, measure_again
 from pytest_neuron.gate.compare import compare
 from pytest_neuron.gate.history import add_to_history
-from pytest_neuron.gate.result import Comparison
+from pytest_neuron.gate.result import VERDICT_FILE, Comparison
 from pytest_neuron.util.ranges import count
 
 # pytest's exit codes for a run that reached its end. Failed tests are for the verdict to weigh.
@@ -95,7 +95,7 @@ class Gate:
 
         _make_folder("--out", self._out)
         # An earlier night's verdict must not stand in for this one's.
-        _remove(self._summary, self._page)
+        _remove(self._summary, self._page, self._out / VERDICT_FILE)
         # These fail now, and not after hours of tests.
         self._policy = policy_from(policy)
         if self._history:
@@ -167,8 +167,10 @@ class Gate:
         new = report_file.load(self.report_of(CANDIDATE))
         history = history_from(self._history, new)
         result = compare(base, new, self._policy, history)
-        write(self._summary, tables.as_markdown(result))
-        write(self._page, page.render(new, result, history, base))
+        add_evidence(result, (base, self.report_of(BASELINE)), (new, self.report_of(CANDIDATE)))
+        write(self._summary, tables.as_markdown(result, self._out))
+        write(self._page, page.render(new, result, history, base, self._out))
+        write(self._out / VERDICT_FILE, json.dumps(as_data(result), indent=2))
         if self._history:
             add_to_history(self._history, base, new, result)
         return result

@@ -48,6 +48,9 @@ class Portion(Protocol):
     def describe_holder(self) -> str | None:
         """Who holds these cores now."""
 
+    def list_devices(self, fresh: bool) -> str | None:
+        """The JSON that `neuron-ls` prints now, or else the last that it printed in this run."""
+
     def await_free(self, timeout: float, leftover: str | None) -> Release:
         """After the workload's stop. `leftover` is what outlasted that."""
 

@@ -93,6 +93,9 @@ class Launch(ABC):
         self.pinned_cores: int | None = None
         # The hub's cache on the host, once it is the plugin's.
         self.hub_cache: Path | None = None
+        # The plugin's own caches, as the server sees them, and the compiler's among them.
+        self.caches: list[str] = []
+        self.compile_cache: str | None = None
         # None until `packages` has been asked.
         self.known_packages: dict[str, str] | None = None
 
@@ -132,6 +135,10 @@ class Launch(ABC):
     @abstractmethod
     def as_script(self) -> str:
         """A shell script that starts the same server by hand."""
+
+    def as_portable_script(self) -> str:
+        """The same for another host: with none of the plugin's folders, and on a known port."""
+        return self.as_script()
 
     def _add_empty_volume(self, target: str) -> None:
         self.volumes.append(Mount("", target, read_only=False))
@@ -199,6 +206,17 @@ class Launch(ABC):
         if self.workdir:
             return self.workdir
         return self.image.workdir if self.image else "/"
+
+    def current_folder(self) -> str:
+        """Where the server runs."""
+        return self.folder()
+
+    def compile_folder(self) -> str:
+        """Where NxD Inference compiles."""
+        return self.variable("BASE_COMPILE_WORK_DIR") or "/tmp/nxd_model"
+
+    def is_in_a_cache(self, path: str | None) -> bool:
+        return any(f"{path}/".startswith(f"{cache}/") for cache in self.caches)
 
     def add_volume(self, source: str, target: str) -> None:
         """Add a volume as a spec writes it."""

@@ -55,6 +55,9 @@ class NoPortion:
     def describe_holder(self) -> None:
         return None
 
+    def list_devices(self, fresh: bool) -> None:
+        return None
+
     def await_free(self, timeout: float, leftover: str | None) -> Release:
         if self._is_attached:
             self.release = Release("unverified", (SourceReading("attach", None, self._why),))

@@ -147,6 +147,12 @@ class TestRecord(TypedDict):
     generations: dict[str, Generation] | None
     vectors: dict[str, Vector] | None
     benchmarks: dict[str, BenchmarkRecord]
+    # The first exception that a server logged during it, if it failed.
+    logged_exception: str | None
+    # The command that runs it again.
+    repeat: str | None
+    # Its launches in the rounds that the gate added.
+    servers_again: list[ServerRecord] | None
 
 
 class DiagnosisRecord(TypedDict):
@@ -225,5 +231,6 @@ class Report(TypedDict):
     leaks: list[str]
     problems: list[str]
     warnings: list[str]
+    repeat: str | None
     # Only in a history: "baseline", or the verdict on a candidate.
     gated_as: str | None

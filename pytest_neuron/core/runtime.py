@@ -71,6 +71,14 @@ class Health:
     output: str = ""
 
 
+class StoredFile(NamedTuple):
+    """A plain file, by its path as a workload sees it."""
+
+    path: str
+    size: int
+    modified: float
+
+
 class Workload(ABC):
     """One started process, container or pod."""
 
@@ -137,6 +145,17 @@ class Workload(ABC):
     @abstractmethod
     def read_file(self, path: str) -> bytes | None:
         """A small file, by its path as the server sees it."""
+
+    def list_files(self, path: str, depth: int, seconds: float) -> list[StoredFile]:
+        """This file, or those up to `depth` levels below it, as far as they can be seen in time.
+
+        It works after the workload's exit, until its stop. Links are left out.
+        """
+        return []
+
+    def read_part(self, path: str, start: int, size: int) -> bytes | None:
+        """Bytes of a file that `list_files` gave."""
+        return None
 
     def health(self) -> Health | None:
         """What its own health check shows; None if that can't be told."""

@@ -15,10 +15,12 @@ _COMPLAINT = re.compile(
     r"|refused|no such|not found|not supported|unsupported|unknown|missing|must |timed out"
     r"|killed|terminat|exceed|too (?:many|large|long)|not (?:set|allowed|exist)|required"
 )
-# What tells nothing alone: a traceback's frames and quotations, a banner's rule, a dump of state.
+# What tells nothing alone: a traceback's frames and quotations, a banner's rule, a dump of state,
+# and a request that was answered.
 _FILLER = re.compile(
     r'Traceback \(most|File "|(?:^|[\]:)] ) {4}|\sat [\w.$<>/]+\(|[*=^~#-]{5}\s*$|[\]:]\s*$'
     r"|During handling of the above|The above exception was|nrt_infodump"
+    r'| HTTP/[0-9.]{1,3}" [123][0-9][0-9]\b'
 )
 
 
@@ -56,13 +58,6 @@ def last_words(block: Block, known: Container[int]) -> LastWords:
         return LastWords(Level.PLAIN, complaints)
     gravest = max(level for level, _ in errors)
     return LastWords(gravest, sorted(start for level, start in errors if level is gravest))
-
-
-def last_line(block: Block) -> list[int]:
-    """Where the last line with any text begins, if there is one."""
-    for start, _ in _lines_backwards(block):
-        return [start]
-    return []
 
 
 def _lines_backwards(block: Block) -> Iterator[tuple[int, str]]:

@@ -9,7 +9,7 @@ from typing import BinaryIO
 
 from pytest_neuron.diagnosis.causes import CAUSES, DEFECT, Cause
 from pytest_neuron.diagnosis.harmless import is_harmless, is_wrapper
-from pytest_neuron.diagnosis.last_words import LastWords, last_line, last_words
+from pytest_neuron.diagnosis.last_words import LastWords, last_words
 from pytest_neuron.diagnosis.levels import Level
 from pytest_neuron.diagnosis.phrases import REACH, Block, tidy
 from pytest_neuron.diagnosis.signatures import ALL
@@ -158,9 +158,7 @@ class Scanner:
 
         With `failed`, the caller knows that the start failed, whatever the log says of readiness.
         """
-        if self._pending:
-            self._scan(bytes(self._pending) + b"\n")
-            self._pending.clear()
+        self._scan_the_rest()
         seen = list(self._seen.values())
         if not failed and self._log_shows_a_good_start():
             sure = [one for one in self._since_progress(seen) if one.weight <= Weight.SURE]
@@ -184,9 +182,18 @@ class Scanner:
             seen = [one for one in seen if not _is_a_wait_before(explanation, one)]
         if seen:
             return self._name_cause(seen, exception)
-        if failed and not exception:
-            exception = _sighting_of(_COMPLAINT, last_line(tail), tail, offset)
         return _without_a_cause([exception] if exception else [])
+
+    def first_exception(self) -> str | None:
+        """The first that is no wrapper, fatal or not. Those of a start that went well are none."""
+        self._scan_the_rest()
+        exception = _first_of(None if self._ready else self._earlier_exception, self._exception)
+        return printable(exception.first_line) if exception else None
+
+    def _scan_the_rest(self) -> None:
+        if self._pending:
+            self._scan(bytes(self._pending) + b"\n")
+            self._pending.clear()
 
     def _tail_since_progress(self) -> tuple[Block, int]:
         """The log's end, and its position in the log."""

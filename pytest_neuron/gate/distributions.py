@@ -83,7 +83,7 @@ def _plot(timing: str, samples: list[float], base: list[float] | None, is_slower
         caption(_LEFT - 6, _BOTTOM + 4, "0", "end"),
         *(caption(_x(percent), _HEIGHT - 5, f"p{percent}", "middle") for percent in (10, 50, 90)),
     ]
-    title = f"<b>{timing}, ms</b>: {_summary(curve)}"
+    title = f"<b>{timing}, ms</b><br>{_summary(curve)}"
     if base_curve:
         shapes.append(f'<polyline class="baseline" points="{_points(base_curve, top)}"/>')
         title += f"<br>baseline: {_summary(base_curve)}"

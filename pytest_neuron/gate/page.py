@@ -11,14 +11,27 @@ from pytest_neuron.gate.distributions import draw_distributions
 from pytest_neuron.gate.history import History
 from pytest_neuron.gate.markup import escape
 from pytest_neuron.gate.plots import draw_history, package_changes
-from pytest_neuron.gate.report import FAILED
+from pytest_neuron.gate.report import FAILED, time_of
 from pytest_neuron.gate.result import Comparison
-from pytest_neuron.gate.tables import FIGURES, OTHER_PACKAGES, Row, Table, headline, tables
+from pytest_neuron.gate.tables import (
+    EVIDENCE,
+    FIGURES,
+    FINDINGS,
+    OTHER_PACKAGES,
+    Exhibit,
+    Row,
+    Table,
+    exhibits,
+    headline,
+    link_to,
+    tables,
+)
 from pytest_neuron.gate.timeline import draw_timelines
 from pytest_neuron.util.ranges import format_ids
 
 _LONG_TABLES = (FIGURES, OTHER_PACKAGES)
 _ROWS_IN_VIEW = 20
+_EXHIBITS_IN_VIEW = 5
 _PAGE = """\
 <!doctype html>
 <html lang="en"><head><meta charset="utf-8">
@@ -35,9 +48,13 @@ def render(
     comparison: Comparison | None,
     history: History | None = None,
     base: Report | None = None,
+    folder: Path = Path(),
 ) -> str:
-    """Gives the page of a run, with its comparison, history and baseline if it has them."""
-    parts = list(_heading(report))
+    """Gives the page of a run, with its comparison, history and baseline if it has them.
+
+    Its links to logs start at `folder`.
+    """
+    parts = list(_heading(report, base))
     compared = []
     findings = []
     if comparison:
@@ -54,7 +71,11 @@ def render(
     first = [table for table in compared if table.title not in _LONG_TABLES]
     last = list(_run_tables(report))
     last += [table for table in compared if table.title in _LONG_TABLES]
-    parts += [_table(table) for table in first if table.rows]
+    for table in first:
+        if table.rows:
+            parts.append(_table(table))
+        if comparison and table.title == FINDINGS:
+            parts += _evidence(exhibits(comparison), folder)
     parts += draw_distributions(report, base, findings)
     if history:
         parts += draw_history(history, findings)
@@ -65,19 +86,47 @@ def render(
     return _PAGE.format(style=style, body="\n".join(parts))
 
 
-def _heading(report: Report) -> Iterator[str]:
+def _heading(report: Report, base: Report | None) -> Iterator[str]:
     outcomes = Counter(test["outcome"] for test in report["tests"])
     counts = ", ".join(f"{number} {outcome}" for outcome, number in outcomes.items())
     hosts = []
     for host in report["hosts"]:
         instance_type = host["instance_type"] or "no Neuron hardware"
         hosts.append(f"{instance_type} (driver {host['driver_version'] or 'unknown'})")
-    yield "<h1>Neuron test run</h1>"
+    yield f"<h1>Neuron test run of {time_of(report['started'])}</h1>"
     yield f"<p>{escape(', '.join(hosts))}: {escape(counts or 'no tests')}</p>"
+    if base:
+        yield f"<p>The baseline's run is of {time_of(base['started'])}.</p>"
     if report["simulated"]:
         yield '<p class="banner">Simulated host: this is not a hardware result.</p>'
     if not report["complete"]:
         yield '<p class="banner">This run was interrupted, or stopped early.</p>'
+
+
+def _evidence(shown: list[Exhibit], folder: Path) -> Iterator[str]:
+    if not shown:
+        return
+    blocks = [_exhibit(exhibit, folder) for exhibit in shown]
+    yield f"<h2>{EVIDENCE}</h2>"
+    yield from blocks[:_EXHIBITS_IN_VIEW]
+    rest = blocks[_EXHIBITS_IN_VIEW:]
+    if rest:
+        yield f"<details><summary>{len(rest)} more</summary>{''.join(rest)}</details>"
+
+
+def _exhibit(exhibit: Exhibit, folder: Path) -> str:
+    rows = []
+    if exhibit.error:
+        error = escape("\n".join(exhibit.error))
+        rows.append(("error", f"<pre>{error}</pre>"))
+    for log in exhibit.logs:
+        text, url = link_to(log, folder)
+        rows.append((log.label, f'<a href="{url}">{escape(text)}</a>'))
+    if exhibit.commands:
+        commands = (f'<pre class="command">{escape(one)}</pre>' for one in exhibit.commands)
+        rows.append(("repeat", "".join(commands)))
+    items = "".join(f"<dt>{escape(name)}</dt><dd>{content}</dd>" for name, content in rows)
+    return f"<h3>{escape(exhibit.title)}</h3><dl>{items}</dl>"
 
 
 def _table(table: Table) -> str:

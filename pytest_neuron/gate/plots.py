@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import datetime
 import itertools
 import math
 from collections.abc import Iterator
@@ -10,6 +9,7 @@ from collections.abc import Iterator
 from pytest_neuron.gate import versions
 from pytest_neuron.gate.history import History, Night, Series
 from pytest_neuron.gate.markup import caption, drawing, escape
+from pytest_neuron.gate.report import time_of
 from pytest_neuron.gate.result import Finding
 from pytest_neuron.gate.tables import Row, Table
 
@@ -22,8 +22,6 @@ _TOP = 10
 _BOTTOM = _HEIGHT - 22
 # The least share of its values that an axis spans, so that noise doesn't look like a cliff.
 _LEAST_SPAN = 0.2
-# The last moment that has a four-digit year.
-_END_OF_TIME = 253_402_300_799
 
 
 def draw_history(history: History, findings: list[Finding]) -> Iterator[str]:
@@ -125,5 +123,4 @@ def _x(history: History, index: int) -> float:
 
 
 def _day(night: Night) -> str:
-    moment = min(max(night.started, 0), _END_OF_TIME)
-    return f"{datetime.datetime.fromtimestamp(moment, datetime.timezone.utc):%Y-%m-%d}"
+    return time_of(night.started).partition(" ")[0]

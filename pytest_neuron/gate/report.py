@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import datetime
 import json
 import os
 from collections.abc import Iterable, Mapping
@@ -38,6 +39,8 @@ FOR_OTHER_CHIPS = ", and only tests for other chips did"
 
 # Sums of larger numbers would overflow.
 LARGEST_NUMBER = 1e300
+# The last moment that has a four-digit year.
+_END_OF_TIME = 253_402_300_799
 _RUN_AGAIN = "Run pytest again with --neuron-report."
 
 
@@ -107,6 +110,9 @@ def new_test(nodeid: str) -> TestRecord:
         generations={},
         vectors={},
         benchmarks={},
+        logged_exception=None,
+        repeat=None,
+        servers_again=[],
     )
 
 
@@ -157,13 +163,14 @@ def load_outline(path: Path) -> Report:
 def upgrade(report: dict[str, Any]) -> None:
     """Marks as unknown each key that the release which wrote a report may have left out."""
     tests = _records_in([report], "tests") + _records_in([report], "fixtures")
-    servers = _records_in([report], "servers")
+    servers = _records_in([report], "servers") + _records_in(tests, "servers_again")
     benchmarks = _records_in(tests, "benchmarks")
     rounds = benchmarks + _records_in(benchmarks, "rounds")
-    _mark_unknown([report], "skipped_files", "fixtures", "gated_as")
+    _mark_unknown([report], "skipped_files", "fixtures", "gated_as", "repeat")
     _mark_unknown(_records_in([report], "images"), "other_packages")
     _mark_unknown(tests, "failures", "leaks", "non_numbers", "generations", "vectors")
     _mark_unknown(tests, "not_judged", "jobs", "containers", "fixtures")
+    _mark_unknown(tests, "logged_exception", "repeat", "servers_again")
     _mark_unknown(_records_in(tests, "failures"), "is_leak")
     _mark_unknown(_records_in(tests, "generations"), "spec")
     _mark_unknown(rounds, "work", "requests_per_second", "started", "gap_ended", "gaps")
@@ -203,6 +210,14 @@ def tests_and_fixtures(report: Report) -> list[TestRecord]:
 def instance_types(report: Report) -> str:
     """Names the kinds of host that a run used."""
     return " and ".join(sorted({str(host["instance_type"]) for host in report["hosts"]}))
+
+
+def time_of(seconds: float) -> str:
+    """Writes one of a report's times as a date and a time of day."""
+    moment = datetime.datetime.fromtimestamp(
+        min(max(seconds, 0), _END_OF_TIME), datetime.timezone.utc
+    )
+    return f"{moment:%Y-%m-%d %H:%M} UTC"
 
 
 def is_complete(report: Report) -> bool:

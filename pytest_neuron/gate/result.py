@@ -10,6 +10,8 @@ REGRESSION = "regression"
 CANT_JUDGE = "can't judge"
 # Stands in for a test's id in a remark on the whole run.
 THE_RUN = "(the run)"
+# In a gate's folder, what --json prints.
+VERDICT_FILE = "verdict.json"
 _EXIT_CODES = {PASS: 0, REGRESSION: 1, CANT_JUDGE: 2}
 
 
@@ -91,6 +93,26 @@ class Unsettled:
     test: str
 
 
+@dataclass(frozen=True)
+class SavedLog:
+    """A server's log, or the folder of its compiler's files."""
+
+    # Such as "baseline".
+    label: str
+    path: str
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """Where to go on from one test's findings."""
+
+    test: str
+    # The lines of a server's log that show the failure, with its first real exception.
+    error: str | None
+    logs: tuple[SavedLog, ...]
+    repeat: str | None
+
+
 Remark = Finding | Figure | Caution | Doubt | NotJudged | Unsettled
 
 
@@ -113,6 +135,8 @@ class Comparison:
     compared: int = 0
     # The tests whose speed looks worse, or is unclear, for a reason that may pass.
     worth_measuring_again: list[str] = field(default_factory=list)
+    # For each test with a standing finding, where the reports' places are known.
+    evidence: list[Evidence] = field(default_factory=list)
 
     def add(self, remarks: Iterable[Remark]) -> None:
         """Files each remark under its kind."""

@@ -182,6 +182,9 @@ def add_rounds(report: Report, again: Report, tests: list[str]) -> list[str]:
     no_longer_passing = []
     for owner in tests_and_fixtures(report):
         repeat = repeats.get(owner["id"])
+        if repeat:
+            servers = [server for server in again["servers"] if server["id"] in repeat["servers"]]
+            owner["servers_again"] = (owner["servers_again"] or []) + servers
         if repeat is None or repeat["outcome"] not in PASSED:
             if owner["id"] in tests and owner["outcome"] in PASSED:
                 no_longer_passing.append(owner["id"])

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from pathlib import Path
 from typing import NamedTuple
+from urllib.parse import quote
 
-from pytest_neuron.gate.result import Comparison, Figure, Finding, LaunchFigure, NotJudged
+from pytest_neuron.gate.result import Comparison, Figure, Finding, LaunchFigure, NotJudged, SavedLog
 from pytest_neuron.util.files import aligned, printable, shorten
 from pytest_neuron.util.ranges import count
 
 Row = tuple[str, ...]
 
+FINDINGS = "Findings"
+EVIDENCE = "Evidence"
 FIGURES = "Figures"
 OTHER_PACKAGES = "Other changed packages"
 _MOST_ROWS = 200
@@ -31,6 +36,38 @@ class Table(NamedTuple):
     # Empty for a plain list.
     heads: Row
     rows: list[Row]
+
+
+class Exhibit(NamedTuple):
+    """The evidence of some tests that share their servers."""
+
+    title: str
+    error: list[str]
+    logs: tuple[SavedLog, ...]
+    commands: list[str]
+
+
+def exhibits(result: Comparison) -> list[Exhibit]:
+    """Gives the evidence for the findings, with what is the same for several tests given once."""
+    alike = defaultdict(list)
+    for one in result.evidence[:_MOST_ROWS]:
+        alike[one.error, one.logs].append(one)
+    found = []
+    for (error, logs), entries in alike.items():
+        title = _one_line(entries[0].test)
+        if len(entries) > 1:
+            title += f", and {count(len(entries) - 1, 'other')}"
+        lines = [_one_line(line) for line in (error or "").splitlines()[:_MOST_ALIKE]]
+        # A command is neither cut nor tidied, since it must still work.
+        commands = dict.fromkeys(printable(one.repeat) for one in entries if one.repeat)
+        found.append(Exhibit(title, lines, logs, list(commands)))
+    return found
+
+
+def link_to(log: SavedLog, folder: Path) -> tuple[str, str]:
+    """Gives its path from a folder, as text and as a URL. So a moved folder keeps its links."""
+    path = os.path.relpath(log.path, folder)
+    return printable(path), quote(path, errors="surrogateescape")
 
 
 def headline(result: Comparison) -> str:
@@ -62,7 +99,7 @@ def tables(result: Comparison) -> list[Table]:
     warnings: list[Row] = [(warning,) for warning in result.warnings]
     found = [
         Table("Why there is no verdict", (), doubts),
-        Table("Findings", ("test", "change", "detail"), findings),
+        Table(FINDINGS, ("test", "change", "detail"), findings),
         Table("Not judged", ("test", "what"), not_judged),
         Table("Accepted changes", ("test", "change", "detail", "reason"), accepted),
         Table("Warnings", (), warnings),
@@ -136,11 +173,29 @@ def as_text(result: Comparison) -> str:
             rows = [table.heads, *rows]
         lines += ["", table.title]
         lines += [f"  {line}" for line in aligned(rows)]
+        if table.title == FINDINGS:
+            lines += _evidence_as_text(exhibits(result))
     return "\n".join(lines)
 
 
-def as_markdown(result: Comparison) -> str:
-    """Lays a comparison out for a job summary."""
+def _evidence_as_text(shown: list[Exhibit]) -> Iterator[str]:
+    if shown:
+        yield from ("", EVIDENCE)
+    for exhibit in shown:
+        rows = [("error:", line) for line in exhibit.error]
+        rows += [(f"{log.label}:", printable(_from_here(log.path))) for log in exhibit.logs]
+        rows += [("repeat:", command) for command in exhibit.commands]
+        width = max(len(name) for name, _ in rows)
+        yield f"  {exhibit.title}"
+        yield from (f"    {name:<{width}} {text}" for name, text in rows)
+
+
+def _from_here(path: str) -> str:
+    return path.removeprefix(os.path.join(os.getcwd(), ""))
+
+
+def as_markdown(result: Comparison, folder: Path = Path()) -> str:
+    """Lays a comparison out for a job summary, which is to lie in `folder`."""
     lines = [f"## Neuron gate: {headline(result)}"]
     for table in tables(result):
         lines += ["", f"### {table.title}", ""]
@@ -149,14 +204,38 @@ def as_markdown(result: Comparison) -> str:
             lines.append(_markdown_row(("---",) * len(table.heads)))
             lines += [_markdown_row(row) for row in table.rows]
         else:
-            lines += [f"- {_literal(text)}" for (text,) in table.rows]
+            lines += [f"- {literal(text)}" for (text,) in table.rows]
+        if table.title == FINDINGS:
+            lines += _evidence_as_markdown(exhibits(result), folder)
     return "\n".join(lines) + "\n"
 
 
+def _evidence_as_markdown(shown: list[Exhibit], folder: Path) -> Iterator[str]:
+    if shown:
+        yield from ("", f"### {EVIDENCE}")
+    for exhibit in shown:
+        yield from ("", f"#### {literal(exhibit.title)}")
+        if exhibit.error:
+            yield from ("", fenced("\n".join(exhibit.error), "text"))
+        if exhibit.logs:
+            yield ""
+        for log in exhibit.logs:
+            text, url = link_to(log, folder)
+            yield f"- {log.label}: [{literal(text)}]({url})"
+        if exhibit.commands:
+            yield from ("", fenced("\n".join(exhibit.commands), "sh"))
+
+
+def fenced(text: str, language: str) -> str:
+    """Makes a block of code that nothing in the text can end."""
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}{language}\n{text}\n{fence}"
+
+
 def _markdown_row(row: Row) -> str:
-    return f"| {' | '.join(map(_literal, row))} |"
+    return f"| {' | '.join(map(literal, row))} |"
 
 
-def _literal(text: str) -> str:
+def literal(text: str) -> str:
     """Replaces markup with entities, which render as their character and nothing more."""
     return _MARKUP.sub(lambda found: f"&#{ord(found[0])};", text)

@@ -13,7 +13,7 @@ from pytest_neuron.core.values import Process
 from pytest_neuron.diagnosis.versions import version_tuple
 from pytest_neuron.hardware.inventory import FIXED_LNC_FAMILIES, Device, Inventory
 from pytest_neuron.hardware.mark_reader import MarkReader
-from pytest_neuron.hardware.neuron_ls import NeuronLs, ToolError, ToolTimeout
+from pytest_neuron.hardware.neuron_ls import NeuronLs, ToolError, ToolTimeout, without_arguments
 from pytest_neuron.util.ranges import bits, union
 
 # The first and last driver in which the mark call is known to answer as we read it.
@@ -105,6 +105,14 @@ class Driver:
             self.silent["pids"] = str(error)
             return None
         return {index: entry.processes for index, entry in listed.items()}
+
+    def listing(self, fresh: bool) -> str | None:
+        """The last JSON of `neuron-ls`. For `fresh` it is asked again, unless it is off or slow."""
+        if fresh and "pids" not in self._off | self.late:
+            with contextlib.suppress(ToolError):
+                self._tool.devices()
+        output = self._tool.output or self.inventory.tool_output
+        return without_arguments(output) if output else None
 
     def memory(self, slots: int) -> dict[int, int] | None:
         """Bytes that processes hold, by slot, on the devices that `slots` touches."""

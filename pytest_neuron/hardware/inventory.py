@@ -12,7 +12,7 @@ import re
 import stat
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from pytest_neuron.core.variables import LNC_VARIABLE
@@ -60,6 +60,8 @@ class Inventory:
     devices: tuple[Device, ...]
     tool_problem: str | None = None
     ultraserver: bool = False
+    # What `neuron-ls` printed when the host was opened.
+    tool_output: str | None = field(default=None, repr=False, compare=False)
 
     @property
     def slots(self) -> int:
@@ -159,9 +161,10 @@ def discover(root: Path, env: Mapping[str, str], ask_tool: bool = True) -> Inven
     physical = max(node.physical_cores for node in nodes)
     listed: dict[int, Listed] = {}
     tool_problem = None
+    tool = NeuronLs(root)
     if ask_tool or not physical:
         try:
-            listed = NeuronLs(root).devices()
+            listed = tool.devices()
         except ToolError as error:
             tool_problem = str(error)
     _check_all_are_described(nodes, listed, tool_problem)
@@ -184,6 +187,7 @@ def discover(root: Path, env: Mapping[str, str], ask_tool: bool = True) -> Inven
         devices=tuple(_device(node, physical, listed.get(node.index)) for node in nodes),
         tool_problem=tool_problem,
         ultraserver=_is_ultraserver(root, instance_type),
+        tool_output=tool.output,
     )
 
 

@@ -52,6 +52,15 @@ def parse(text: str) -> dict[int, Listed]:
         raise ToolError(f"neuron-ls printed JSON of an unknown shape ({error!r})") from None
 
 
+def without_arguments(text: str) -> str:
+    """The tool's JSON, fit to pass on. Other users' command lines may hold their secrets."""
+    entries = json.loads(text)
+    for entry in entries:
+        for process in entry.get("neuron_processes") or ():
+            process["command"] = str(process.get("command") or "").partition(" ")[0]
+    return json.dumps(entries, indent=2) + "\n"
+
+
 def _device(entry: dict[str, Any]) -> Listed:
     # A key with no value may be missing or null.
     core_ids = entry.get("neuroncore_ids") or ()
@@ -102,6 +111,8 @@ class NeuronLs:
         elif root == Path("/"):
             self.path = shutil.which("neuron-ls")
         self._flags = ["--json-output", "--show-all-procs"]
+        # What it printed at its last good call.
+        self.output: str | None = None
 
     def devices(self) -> dict[int, Listed]:
         if self.path is None:
@@ -111,7 +122,9 @@ class NeuronLs:
             if "unknown flag" in (out + err)[:200].lower():
                 self._flags = ["--json-output"]
             elif code == 0:
-                return parse(out)
+                listed = parse(out)
+                self.output = out
+                return listed
         raise ToolError(f"neuron-ls failed with exit code {code}: {_last_words(out, err)}")
 
     def _run(self, path: str) -> tuple[int, str, str]:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from pytest_neuron.backend.backend import Backend
 from pytest_neuron.core.readiness import Failure
-from pytest_neuron.core.runtime import Endpoint, Health
+from pytest_neuron.core.runtime import Endpoint, Health, StoredFile
 from pytest_neuron.core.values import Constraints, Placement, Sighting
 from pytest_neuron.errors import InputError, ServerFault
 from pytest_neuron.keeping.log_index import LogIndex, whole_lines
@@ -265,6 +265,15 @@ class KeptServer:
     def as_script(self) -> str:
         return self._launch.as_script()
 
+    def as_portable_script(self) -> str:
+        return self._launch.as_portable_script()
+
+    def current_folder(self) -> str:
+        return self._launch.current_folder()
+
+    def compile_folder(self) -> str:
+        return self._launch.compile_folder()
+
     # Its workload. None means "can't tell".
 
     def has_exited(self) -> bool:
@@ -282,6 +291,14 @@ class KeptServer:
     def read_file(self, path: str) -> bytes | None:
         workload = self._status.workload
         return workload.read_file(path) if workload else None
+
+    def list_files(self, path: str, depth: int, seconds: float) -> list[StoredFile] | None:
+        workload = self._status.workload
+        return workload.list_files(path, depth, seconds) if workload else None
+
+    def read_part(self, path: str, start: int, size: int) -> bytes | None:
+        workload = self._status.workload
+        return workload.read_part(path, start, size) if workload else None
 
     def health(self) -> Health | None:
         workload = self._status.workload
@@ -301,3 +318,6 @@ class KeptServer:
 
     def describe_holder(self) -> str | None:
         return self._portion.describe_holder()
+
+    def list_devices(self, fresh: bool) -> str | None:
+        return self._portion.list_devices(fresh)

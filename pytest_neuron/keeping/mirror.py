@@ -12,7 +12,7 @@ from pytest_neuron.core.devices import Devices
 from pytest_neuron.core.launch import Image, Launch
 from pytest_neuron.core.log import Log
 from pytest_neuron.core.readiness import Failure
-from pytest_neuron.core.runtime import Endpoint, Exit, Health, Runtime, Workload
+from pytest_neuron.core.runtime import Endpoint, Exit, Health, Runtime, StoredFile, Workload
 from pytest_neuron.core.values import Observation, Placement, Release, Sighting, SourceReading
 from pytest_neuron.keeping.keeper import Keeper
 from pytest_neuron.keeping.kept_launch import KeptServer
@@ -127,6 +127,15 @@ class MirrorLaunch(Launch):
     def as_script(self) -> str:
         return self.original.ask_or("", KeptServer.as_script)
 
+    def as_portable_script(self) -> str:
+        return self.original.ask_or("", KeptServer.as_portable_script)
+
+    def current_folder(self) -> str:
+        return self.original.ask_or(self.workspace, KeptServer.current_folder)
+
+    def compile_folder(self) -> str:
+        return self.original.ask_or(self.workspace, KeptServer.compile_folder)
+
 
 class MirrorWorkload(Workload):
     """Copies the log of the server's start and of this use, and none that earlier uses caused.
@@ -205,6 +214,13 @@ class MirrorWorkload(Workload):
     def read_file(self, path: str) -> bytes | None:
         return self._original.ask_or(None, KeptServer.read_file, path)
 
+    def list_files(self, path: str, depth: int, seconds: float) -> list[StoredFile]:
+        files = self._original.ask_or(None, KeptServer.list_files, path, depth, seconds)
+        return files or []
+
+    def read_part(self, path: str, start: int, size: int) -> bytes | None:
+        return self._original.ask_or(None, KeptServer.read_part, path, start, size)
+
     def health(self) -> Health | None:
         return self._original.ask_or(None, KeptServer.health)
 
@@ -254,6 +270,9 @@ class MirrorPortion:
 
     def describe_holder(self) -> str | None:
         return self._original.ask_or(None, KeptServer.describe_holder)
+
+    def list_devices(self, fresh: bool) -> str | None:
+        return self._original.ask_or(None, KeptServer.list_devices, fresh)
 
     def await_free(self, timeout: float, leftover: str | None) -> Release:
         if self._original.use.decide_to_stay():

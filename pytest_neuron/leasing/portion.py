@@ -89,6 +89,9 @@ class LocalPortion:
             return None
         return f"{self.span.inventory.name(taken.slots)} held now by {taken.holder}"
 
+    def list_devices(self, fresh: bool) -> str | None:
+        return self._driver.listing(fresh)
+
     def await_free(self, timeout: float, leftover: str | None) -> Release:
         def on_wait() -> None:
             self._progress(f"{self.holder}: waiting for {self.span} to be released")

@@ -47,7 +47,7 @@ class GatedRun:
         ] or None
         settings = read_settings(options.gather(config))
         swaps = swaps_for(settings.image, _read(self.baseline), self.images)
-        return dataclasses.replace(settings, image=swaps)
+        return dataclasses.replace(settings, image=swaps, keeps_every_log=True)
 
     @pytest.hookimpl(trylast=True)
     def pytest_collection_modifyitems(

@@ -53,6 +53,8 @@ class LogSections:
             text = _excerpt(log, start)
             if text:
                 server.diagnostics.keep_log()
+                exception = _exception_in(log, start)
+                vars(report)["neuron_logged"] = vars(report).get("neuron_logged") or exception
                 report.sections.append((f"Captured log of {server.diagnostics.label}", text))
         return report
 
@@ -70,6 +72,16 @@ def _let_logs_catch_up(logs: list[Log]) -> None:
     time.sleep(_LAG)
     for log in logs:
         log.wait_quiet(_LAG, deadline - time.monotonic())
+
+
+def _exception_in(log: Log, start: int) -> str | None:
+    """The first real exception after a byte offset, such as the one behind a status of 500."""
+    from pytest_neuron.diagnosis.scanner import Scanner
+
+    scanner = Scanner()
+    scanner.feed(log.read(start, _MOST_READ))
+    exception = scanner.first_exception()
+    return exception and log.redact.even_in_pieces(exception)
 
 
 def _excerpt(log: Log, start: int) -> str:

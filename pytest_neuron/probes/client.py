@@ -17,6 +17,8 @@ from pytest_neuron.probes.replies.text import excerpt, parse_facts
 if TYPE_CHECKING:
     import requests
 
+    from pytest_neuron.probes.journal import Journal
+
 __tracebackhide__ = hide_expected
 
 REQUEST_TIMEOUT = 120.0
@@ -81,6 +83,8 @@ class Client:
         self._address = address
         self._has_ended = has_ended
         self.headers: dict[str, str] = {}
+        # Set where the requests are wanted for a reproduction.
+        self.journal: Journal | None = None
         self._timeout: float | None = None
 
     @contextlib.contextmanager
@@ -123,6 +127,7 @@ class Client:
         if self._has_ended():
             # Whatever has the port now is a stranger.
             raise requests.ConnectionError(f"{method} {path}: the server has ended")
+        self.note(method, path, options)
         session = LimitedSession(f"{method} {path}", reader.LONGEST_REPLY_MB)
         if "timeout" in options or options.get("stream"):
             return self._send(session, method, path, options)
@@ -136,6 +141,11 @@ class Client:
                         f"{method} {path}: the reply did not end in {deadline.seconds:g} s; "
                         "pass timeout= or stream=True to wait for as long as it flows"
                     ) from None
+
+    def note(self, method: str, path: str, options: Mapping[str, Any]) -> None:
+        """Tell the journal of a request that is about to be sent."""
+        if self.journal:
+            self.journal.add(method, path, options, self.headers)
 
     def probe(self, path: str, timeout: float = PROBE_TIMEOUT, method: str = "GET") -> Reply:
         """The answer to a short question, or why there is none."""
@@ -154,6 +164,8 @@ class Client:
                         raise reader.too_long(f"{method} {path}", _LONGEST_PROBE_MB)
         except RequestError as error:
             return Reply(0, str(error))
+        if self.journal and reply.ok and method == "GET":
+            self.journal.ready_path = self.journal.ready_path or f"/{path.lstrip('/')}"
         return Reply(reply.status_code, body.decode(errors="replace"))
 
     def time_for(self, options: Mapping[str, Any]) -> float:

@@ -82,6 +82,7 @@ def follow(client: Client, request: Request) -> Generator[Progress, None, None]:
     """Yields the progress at each event, and once more when the answer is known to be whole."""
     seconds = seconds_for(client, request)
     tokens = 0
+    client.note("POST", request.path, request.options)
     try:
         with (
             Deadline(seconds) as deadline,

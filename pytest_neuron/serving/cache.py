@@ -82,6 +82,7 @@ class CacheUse:
                 f"can't use the cache in {self._root} ({error.strerror}); give another "
                 "--neuron-cache-dir"
             ) from None
+        launch.compile_cache = graphs
         launch.set_default("NEURON_COMPILE_CACHE_URL", graphs)
         for name, folder in variables.items():
             launch.set_default(name, f"{graphs}/{folder}")
@@ -105,7 +106,9 @@ class CacheUse:
             self._launch.add_volume(str(folder), target)
             return self._launch.seen(target)
         self._mounted.append(folder)
-        return self._launch.mount(folder, target, read_only=False)
+        seen = self._launch.mount(folder, target, read_only=False)
+        self._launch.caches.append(seen)
+        return seen
 
     def try_to_begin(self) -> bool:
         """False while another server is doing the same cold compile."""

@@ -16,6 +16,7 @@ from pytest_neuron.kinds import flags
 from pytest_neuron.kinds.attached import AttachedKind
 from pytest_neuron.probes.evidence import Selected
 from pytest_neuron.serving import failure
+from pytest_neuron.serving.evidence import Evidence
 from pytest_neuron.serving.history import Attached, History, OtherModel, Seen, Started
 from pytest_neuron.serving.status import ServerContext, ServerState, Status
 from pytest_neuron.util.ranges import name_ids
@@ -42,7 +43,8 @@ class Diagnostics:
         self.selected = Selected(context.name, kind.sources(), kind.caps, lambda: status.is_running)
         self._snapshot: failure.FailureSnapshot | None = None
         self._other_model: str | None = None
-        self._log_is_wanted = False
+        self._log_is_wanted = context.settings.keeps_every_log
+        self._evidence = Evidence(context, status)
         # These two are None until the failure has been explained.
         self.explanation: str | None = None
         self.diagnosis: Diagnosis | None = None
@@ -137,6 +139,7 @@ class Diagnostics:
         """Call before a failed server is stopped."""
         if self._snapshot is None:
             self._snapshot = failure.take_snapshot(self._context, self._status, self._scanner)
+            self._evidence.note_failed_server(self._snapshot)
         return self._snapshot
 
     def explain(self) -> str:
@@ -146,9 +149,11 @@ class Diagnostics:
             snapshot = self.note_failure()
             self.diagnosis = failure.diagnose(snapshot, context, self._status)
             by_hand = self.save_script() if self._status.was_attempted else ""
+            compiled_in = self._evidence.compiler_folder
             self.explanation = failure.describe(
-                snapshot, self.diagnosis, context, self._status, by_hand
+                snapshot, self.diagnosis, context, self._status, by_hand, compiled_in
             )
+            self.save_evidence()
             self.report()
         return self.explanation
 
@@ -169,9 +174,16 @@ class Diagnostics:
 
     def keep_log(self) -> None:
         """A test that used the server failed, so its log is worth having."""
+        self._evidence.note_failed_test()
         if not self._log_is_wanted:
             self._log_is_wanted = True
             self.report()
+        self.save_evidence()
+
+    def save_evidence(self) -> None:
+        """Bring the files beside its log up to date, if that is kept."""
+        if self.keeps_log:
+            self._evidence.save_the_rest()
 
     @property
     def keeps_log(self) -> bool:

@@ -6,6 +6,7 @@ import dataclasses
 import re
 import time
 from dataclasses import dataclass
+from pathlib import Path
 
 from pytest_neuron.core.readiness import Failure, Reason
 from pytest_neuron.core.runtime import Exit, Workload
@@ -171,6 +172,7 @@ def describe(
     context: ServerContext,
     status: Status,
     by_hand: str,
+    compiler_files: Path | None,
 ) -> str:
     """The message of a failure. `by_hand` is the command that repeats it, or nothing."""
     log = context.log
@@ -178,6 +180,8 @@ def describe(
     rows.append(("phase", f"{snapshot.phase}, after {time.monotonic() - status.began:.1f} s"))
     if snapshot.failure.reason is Reason.TIMED_OUT and snapshot.phase != QUEUED:
         rows.append(("probe", status.not_ready.text))
+    if not (diagnosis.evidence or snapshot.failure.remedy or log.unavailable):
+        diagnosis = dataclasses.replace(diagnosis, evidence="no line of the log explains it")
     rows += [(name, str(text)) for name, text in rows_of(diagnosis)]
     if snapshot.failure.remedy and not snapshot.failure.cause:
         rows = [row for row in rows if row[0] != "cause"]  # the headline has it
@@ -185,5 +189,7 @@ def describe(
         rows.append(("log ends", "\n".join(log.tail(5))))
     if not log.unavailable:
         rows.append(("log", f"not saved ({log.problem})" if log.problem else str(log.path)))
+    if compiler_files:
+        rows.append(("compiler", str(compiler_files)))
     rows.append(("by hand", by_hand))
     return log.redact(layout(snapshot.headline, rows))

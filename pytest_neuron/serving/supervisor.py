@@ -317,6 +317,7 @@ class Supervisor:
         self.phases.enter("ended")
         if self.status.failure and self.status.has_loaded:
             self.diagnostics.explain()  # the gate compares deaths, also those that a test expected
+        self.diagnostics.save_evidence()
         self.diagnostics.report()
         self.on_stopped()
         return release
@@ -365,6 +366,7 @@ class Supervisor:
             return
         if self._finish_stop is None:
             self._enter_stopping(grace)
+        self.diagnostics.save_evidence()  # a keeper can't be asked after this
         status.leftover = self._end_workload(grace)
         status.is_halted = True
         self.log.close()

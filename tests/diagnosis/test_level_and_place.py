@@ -125,15 +125,24 @@ def test_a_user_s_signature_counts_at_any_level_and_place():
             ["ERROR NRT:nrt_infodump  Driver: 2.9", "ERROR NRT:nrt_infodump  Failure: NRT_INVALID"],
             "ERROR NRT:nrt_infodump Failure: NRT_INVALID",
         ),
-        (["loading", "the licence is for 2 cores", ""], "the licence is for 2 cores"),
+        (["no such licence", '"GET /errors HTTP/1.1" 200 -', ""], "no such licence"),
     ],
 )
 def test_the_line_that_best_explains_an_unknown_failure_comes_first(lines, shown):
     assert diagnosed(*lines).evidence.splitlines()[0] == shown
 
 
-def test_a_saved_log_with_no_complaint_has_no_evidence():
-    assert diagnosed("loading", "INFO failed over to a mirror", failed=False).evidence == ""
+@pytest.mark.parametrize("failed", [True, False])
+def test_a_log_with_no_complaint_has_no_evidence(failed):
+    assert diagnosed("INFO failed over to a mirror", "loading", failed=failed).evidence == ""
+
+
+def test_an_exception_that_a_start_survived_is_not_a_request_s():
+    reader = scanner.Scanner()
+    reader.feed(f"{RAISED}OSError: no mirror\nINFO: Application startup complete.\n".encode())
+    assert reader.first_exception() is None
+    reader.feed(f"{RAISED}KeyError: 'head'\n{RAISED}ValueError: later".encode())
+    assert reader.first_exception() == "KeyError: 'head'"
 
 
 @pytest.mark.parametrize(

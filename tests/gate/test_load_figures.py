@@ -102,5 +102,5 @@ def test_the_page_draws_each_timing_beside_the_baseline_s():
     base, new = runs(gaps=[0.02] * 700)
     text = page.render(new, compare(base, new, Policy()), base=base)
     assert text.count('<figure class="slower">') == text.count('<polyline class="baseline"') == 4
-    assert "gap between tokens, ms</b>: p50 20, p99 20, longest 20<br>baseline: p50 10," in text
+    assert "gap between tokens, ms</b><br>p50 20, p99 20, longest 20<br>baseline: p50 10," in text
     assert 'class="baseline"' not in page.render(new, None)

@@ -61,7 +61,7 @@ def test_the_second_release_s_runs_get_the_verdict_that_it_gave(monkeypatch, cap
     flags = ["--history=history", "--policy=policy.yaml", "--json"]
     assert main(["compare", "baseline.json", "candidate.json", *flags]) == 1
     given = json.loads((SECOND_RELEASE / "verdict.json").read_text())
-    assert added_to(given, json.loads(capsys.readouterr().out)) == []
+    assert not any(added_to(given, json.loads(capsys.readouterr().out)))
 
 
 def test_the_second_release_s_history_opens_whole():

@@ -143,6 +143,8 @@ def test_in_every_output_of_a_run(runs, monkeypatch):
     assert {path.name: stat.S_IMODE(path.stat().st_mode) for path in saved} == {
         "server.log": 0o600,
         "start.sh": 0o600,
+        "serve.sh": 0o600,
+        "neuron-ls.json": 0o600,
     }
     files = [*saved, runs.pytester.path / "j.xml", runs.pytester.path / "report.json"]
     for text in (result.stdout.str(), *(path.read_text() for path in files)):

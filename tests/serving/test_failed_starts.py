@@ -172,3 +172,14 @@ def test_a_missing_model_s_reply_that_overtakes_the_log_waits_for_the_cause(
     wait_for = Log.wait_for
     monkeypatch.setattr(Log, "wait_for", lambda *args: held_back_log.set() or wait_for(*args))
     assert failure_of(harness, TorchServe("absent.mar")).diagnosis.cause == "model-not-found"
+
+
+@pytest.mark.parametrize(
+    "line", ["listening", '127.0.0.1 - - [03/Feb/2031 04:05:06] "GET /errors HTTP/1.1" 200 -']
+)
+def test_a_harmless_last_line_is_no_evidence(harness, line):
+    error = failure_of(harness, script(f"echo '{line}'; exit 1"))
+    assert error.diagnosis.evidence == ""
+    assert "evidence: no line of the log explains it" in str(error)
+    error = failure_of(harness, script(f"echo 'cannot map it'; echo '{line}'; exit 1"))
+    assert error.diagnosis.evidence == "cannot map it"

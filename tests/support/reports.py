@@ -36,3 +36,13 @@ def slow_down(report, factor):
 
 def fail(report, cause=None, category=None):
     report["tests"][BATCH] |= {"outcome": "error", "cause": cause, "category": category}
+
+
+def give_log(report, folder, side, text="a line\n"):
+    """Gives the sample's server a log in a gate's folder, which has been moved since the run."""
+    server = report["servers"][0]
+    path = folder / f"{side}-logs/vllm-m-{server['id']}/server.log"
+    path.parent.mkdir(parents=True)
+    path.write_text(text)
+    server["log"] = f"/gone/{folder.name}/{path.relative_to(folder)}"
+    return path

@@ -79,6 +79,7 @@ def _empty_report() -> Report:
         leaks=[],
         problems=[],
         warnings=[],
+        repeat=None,
         gated_as=None,
     )
 

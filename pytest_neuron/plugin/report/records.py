@@ -98,6 +98,10 @@ class Records:
             "other_packages": others,
         }
 
+    def images_of(self, test: TestRecord) -> set[str | None]:
+        keys = [key for key in test["servers"] + (test["jobs"] or []) if key in self.servers]
+        return {self.servers[key]["image"] for key in keys} | set(test["containers"] or ())
+
     def add_report(self, report: pytest.TestReport) -> None:
         test = self.test(report.nodeid)
         test["seconds"][report.when] = round(report.duration, 4)
@@ -108,6 +112,7 @@ class Records:
         if report.failed:
             assert test["failures"] is not None
             test["failures"].append(failure_of(report, _message(report)))
+        test["logged_exception"] = test["logged_exception"] or vars(report).get("neuron_logged")
         _add_metrics(test, report)
         facts = getattr(report, "neuron", None)
         if facts:

@@ -19,6 +19,7 @@ from pytest_neuron.plugin.gated import GatedRun
 from pytest_neuron.plugin.report import summary
 from pytest_neuron.plugin.report.completeness import Collected, only_looks
 from pytest_neuron.plugin.report.records import Records, outcome_of
+from pytest_neuron.plugin.report.repeat import RepeatCommands
 from pytest_neuron.plugin.report.size import SizeLimit
 from pytest_neuron.serving.history import Wrong
 from pytest_neuron.settings import Settings
@@ -135,10 +136,23 @@ class Results:
             if (self._problems or self._leaks) and session.exitstatus in _CLEAN_EXITS:
                 session.exitstatus = pytest.ExitCode.TESTS_FAILED
             self._final = self._report(int(session.exitstatus), is_complete)
+            if self._settings.report:
+                self._add_repeats(self._final)
             problem = self._settings.report and self._save(self._settings.report, self._final)
             if problem:
                 self._problems.append(problem)
                 session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
+
+    def _add_repeats(self, report: Report) -> None:
+        """At the end, when all of the run's secrets are known."""
+        swaps = self._settings.image
+        used = {name: image for name, image in swaps.items() if name in self._swaps_used}
+        # An image that could not be pulled was never used.
+        unused = {name: image for name, image in swaps.items() if image not in used.values()}
+        commands = RepeatCommands(self._config, used | unused)
+        report["repeat"] = commands.of_the_run()
+        for test in report["tests"]:
+            test["repeat"] = commands.of_test(test["id"], self._records.images_of(test))
 
     def _is_complete(self, session: pytest.Session) -> bool:
         if session.shouldstop or session.shouldfail or session.exitstatus not in _ORDERLY_EXITS:
@@ -226,6 +240,7 @@ class Results:
             leaks=self._leaks,
             problems=self._problems,
             warnings=list(self._warnings),
+            repeat=None,
             gated_as=None,
         )
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import requests
 
+from pytest_neuron.core import evidence_files
 from pytest_neuron.errors import InputError, hide_expected
 from pytest_neuron.probes.client import Client, RemoteEndpoint
 from pytest_neuron.probes.generation import Request
@@ -61,6 +62,9 @@ class Encoder:
                 head, body = self._head_and_body(request)
             except (TypeError, ValueError) as error:
                 raise InputError(f"POST {request.path} can't be sent: {error}") from None
+            if not self._encoded and self._client.journal:
+                self._client.note("POST", request.path, request.options)
+                self._client.journal.note(evidence_files.AFTER_A_LOAD)
             encoded = Encoded(request, head, body)
             self._encoded[id(request)] = encoded
         return encoded

@@ -88,6 +88,13 @@ class DockerLaunch(ContainerLaunch):
     def as_script(self) -> str:
         return options.as_script(self, self.blueprint())
 
+    def as_portable_script(self) -> str:
+        mounts = [mount for mount in self._mounts if not self.is_in_a_cache(mount.target)]
+        script = options.as_portable_script(self, [*self.volumes, *mounts], self._engine)
+        if self.networks or self._network_mode:
+            return f"# It ran on a network with others, which this does not start.\n{script}"
+        return script
+
     def can_share(self, folder: Path) -> bool:
         return self._shared_folders.has(folder, self.software_id, self.tag)
 

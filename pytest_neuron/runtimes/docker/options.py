@@ -10,7 +10,7 @@ from typing import Any
 
 from docker.types import Mount as EngineMount
 
-from pytest_neuron.core.devices import Devices
+from pytest_neuron.core.devices import Devices, Environment
 from pytest_neuron.core.launch import Launch, Mount
 from pytest_neuron.errors import EngineError
 from pytest_neuron.runtimes.docker.connection import DockerConnection
@@ -146,6 +146,26 @@ def _assignment(name: str, value: str | None) -> str:
 
 def as_script(launch: Launch, blueprint: Blueprint) -> str:
     """A `docker run` of the same container."""
+    ports = [f"127.0.0.1::{port}" for port in launch.ports]
+    return _script(launch, blueprint, launch.env, ports)
+
+
+def as_portable_script(launch: Launch, mounts: list[Mount], engine: DockerConnection) -> str:
+    """A `docker run` that names its devices in the usual way, and publishes its own ports."""
+    blueprint = blueprint_of(launch, mounts, engine)
+    options = blueprint.options
+    # A simulated device is a plain file, which can only be mounted.
+    nodes = [node for node in launch.devices.nodes if node.path.is_char_device()]
+    targets = [node.in_a_container for node in nodes]
+    options["mounts"] = [mount for mount in options["mounts"] if mount["Target"] not in targets]
+    options["devices"] = [*options.get("devices", ()), *targets]
+    options.pop("device_cgroup_rules", None)
+    env = {name: value for name, value in launch.env.items() if not launch.is_in_a_cache(value)}
+    ports = [f"127.0.0.1:{port}:{port}" for port in launch.ports]
+    return f"# The image's id was {launch.software_id}\n{_script(launch, blueprint, env, ports)}"
+
+
+def _script(launch: Launch, blueprint: Blueprint, env: Environment, ports: list[str]) -> str:
     options = dict(blueprint.options)
     start = ["docker", "run", "--rm"]
     if options.pop("init"):
@@ -157,9 +177,12 @@ def as_script(launch: Launch, blueprint: Blueprint) -> str:
             values = [values]
         lines += [[flag, str(value)] for value in values]
     lines += [["-v", volume] for volume in _volumes(launch, options.pop("mounts"), blueprint)]
-    lines += [["-p", f"127.0.0.1::{port}"] for port in launch.ports]
-    for name, value in launch.env.items():
-        if value:
+    lines += [["-p", port] for port in ports]
+    for name, value in env.items():
+        if value is None and name in launch.inherited():
+            # With no such variable in the shell, a bare name removes the image's.
+            lines.append(["-e", name])
+        elif value:
             # A bare name takes its value from the shell.
             lines.append(["-e", name if is_secret(name) else f"{name}={value}"])
     entrypoint = options.pop("entrypoint", [])

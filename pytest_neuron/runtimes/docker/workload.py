@@ -8,21 +8,24 @@ import os
 import tarfile
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 import docker
 
 from pytest_neuron.core.launch import Launch
 from pytest_neuron.core.log import Log
-from pytest_neuron.core.runtime import Endpoint, Exit, Health, Workload
+from pytest_neuron.core.runtime import Endpoint, Exit, Health, StoredFile, Workload
 from pytest_neuron.runtimes.docker.connection import FAILURES, DockerConnection, reason
 from pytest_neuron.runtimes.docker.stop_script import STOP_SCRIPT
 from pytest_neuron.util import procs
 from pytest_neuron.util.waiting import backoff
 
 _LARGEST_FILE = 1 << 24
+_LONGEST_READ = 30.0
 _BROKE = "the connection to the engine broke"
+
+_Members = Generator[tuple[tarfile.TarFile, tarfile.TarInfo], None, None]
 
 
 def close_output(output: Any) -> None:
@@ -139,6 +142,45 @@ class Container(Workload):
         except (*FAILURES, tarfile.TarError):
             return None
 
+    def list_files(self, path: str, depth: int, seconds: float) -> list[StoredFile]:
+        deadline = time.monotonic() + seconds
+        parent = os.path.dirname(path.rstrip("/"))
+        files = []
+        with self._archive_of(path, deadline) as members:
+            for _, member in members:
+                if member.isfile() and member.name.count("/") <= depth:
+                    name = os.path.join(parent, member.name)
+                    files.append(StoredFile(name, member.size, member.mtime))
+        return files
+
+    def read_part(self, path: str, start: int, size: int) -> bytes | None:
+        with self._archive_of(path, time.monotonic() + _LONGEST_READ) as members:
+            for archive, member in members:
+                file = archive.extractfile(member) if member.isfile() else None
+                if file is None:
+                    break
+                for skipped in range(0, start, _LARGEST_FILE):
+                    file.read(min(_LARGEST_FILE, start - skipped))  # a download can't seek
+                return file.read(size)
+        return None
+
+    @contextlib.contextmanager
+    def _archive_of(self, path: str, deadline: float) -> Iterator[_Members]:
+        """The engine lists a folder only by sending all of it. Any error ends the block."""
+
+        def members() -> _Members:
+            chunks, _ = self._engine.quick.get_archive(self._id, path)
+            stream = io.BufferedReader(_Chunks(chunks, deadline))
+            with stream, tarfile.open(fileobj=stream, mode="r|", bufsize=1 << 16) as archive:
+                for member in archive:
+                    yield archive, member
+
+        with (
+            contextlib.suppress(*FAILURES, tarfile.TarError),
+            contextlib.closing(members()) as each,
+        ):
+            yield each
+
     def health(self) -> Health | None:
         try:
             state = self._engine.quick.inspect_container(self._id)["State"]
@@ -189,6 +231,26 @@ class Container(Workload):
             self._ended.wait(5)
         with contextlib.suppress(docker.errors.NotFound):
             api.remove_container(self._id, force=True, v=True)
+
+
+class _Chunks(io.RawIOBase):
+    """A download as a file, which ends early at a deadline."""
+
+    def __init__(self, chunks: Any, deadline: float) -> None:
+        self._chunks = chunks
+        self._deadline = deadline
+        self._rest = memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        if not self._rest and time.monotonic() < self._deadline:
+            self._rest = memoryview(next(self._chunks, b""))
+        size = min(len(buffer), len(self._rest))
+        buffer[:size] = self._rest[:size]
+        self._rest = self._rest[size:]
+        return size
 
 
 def _only_file(tar: bytes) -> bytes | None:

@@ -113,6 +113,9 @@ class PodPortion:
             True, "no other core of its devices is marked, but those of its neighbours"
         )
 
+    def list_devices(self, fresh: bool) -> None:
+        """The tool is on the node, out of reach."""
+
     def describe_holder(self) -> str | None:
         """Say who has the cores, for a pod that found them taken."""
         grant = self.grant

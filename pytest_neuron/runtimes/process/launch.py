@@ -26,6 +26,8 @@ from pytest_neuron.util.tags import is_under
 # Below the ephemeral range, where an outgoing connection could take a port before its server does.
 _PORTS = range(20000, 32000)
 _WORKSPACE_PREFIX = "neuron-"
+# Of the variables that a process inherits, these are likely to change what it does.
+_OF_THE_SDK = re.compile("(NEURON|NKI|XLA|VLLM)_")
 
 
 class ProcessLaunch(Launch):
@@ -133,10 +135,28 @@ class ProcessLaunch(Launch):
             **self.env,
         }
 
+    def current_folder(self) -> str:
+        return self.cwd
+
+    def compile_folder(self) -> str:
+        return self.own_variables()["BASE_COMPILE_WORK_DIR"] or super().compile_folder()
+
     def as_script(self) -> str:
+        return self._script(self.own_variables())
+
+    def as_portable_script(self) -> str:
+        inherited = {name: value for name, value in os.environ.items() if _OF_THE_SDK.match(name)}
+        variables = {**inherited, **self.own_variables()}
+        if self._stand_ins and str(self._stand_ins) in (variables.get("PATH") or ""):
+            del variables["PATH"]
+        return self._script(
+            {name: value for name, value in variables.items() if not self.is_in_a_cache(value)}
+        )
+
+    def _script(self, variables: Environment) -> str:
         unset = []
         assignments = []
-        for name, value in self.own_variables().items():
+        for name, value in variables.items():
             if value is None:
                 unset.append(f"--unset={name}")
             elif not is_secret(name):

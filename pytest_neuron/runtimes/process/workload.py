@@ -5,14 +5,15 @@ from __future__ import annotations
 import contextlib
 import os
 import signal
+import stat
 import subprocess
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from pytest_neuron.core.log import Log
-from pytest_neuron.core.runtime import Endpoint, Exit, Workload
+from pytest_neuron.core.runtime import Endpoint, Exit, StoredFile, Workload
 from pytest_neuron.runtimes.process.launch import ProcessLaunch
 from pytest_neuron.util.procs import Family, command_line, parent_of, send
 from pytest_neuron.util.ranges import format_ids
@@ -81,6 +82,15 @@ class HostProcess(Workload):
             return file.read(_LARGEST_FILE)
         return None
 
+    def list_files(self, path: str, depth: int, seconds: float) -> list[StoredFile]:
+        return list(_files_under(path, depth, time.monotonic() + seconds))
+
+    def read_part(self, path: str, start: int, size: int) -> bytes | None:
+        with contextlib.suppress(OSError), open(path, "rb") as file:
+            file.seek(start)
+            return file.read(size)
+        return None
+
     def stop(self, grace: float, patience: float) -> str | None:
         deadline = time.monotonic() + grace
         # Listed first, so that a child is still known once it has lost its parent.
@@ -101,6 +111,16 @@ class HostProcess(Workload):
         main = self._launch.main_process
         named = [pid for pid, line in running.items() if main and main in line]
         return named or [pid for pid in running if pid == self._child.pid]
+
+
+def _files_under(path: str, depth: int, deadline: float) -> Iterator[StoredFile]:
+    with contextlib.suppress(OSError):
+        status = os.lstat(path)
+        if stat.S_ISREG(status.st_mode):
+            yield StoredFile(path, status.st_size, status.st_mtime)
+        elif stat.S_ISDIR(status.st_mode) and depth and time.monotonic() < deadline:
+            for name in os.listdir(path):
+                yield from _files_under(os.path.join(path, name), depth - 1, deadline)
 
 
 def listen_alone(pids: Iterable[int], port: int) -> bool | None:
