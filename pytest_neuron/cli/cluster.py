@@ -58,8 +58,7 @@ def _examine(cluster: Cluster) -> Iterator[Check]:
     rights = _rights(cluster, needed)
     yield rights
     if rights.status == OK:
-        for mechanism in mechanisms or [find_mechanism(cluster)]:
-            yield _pod(cluster, mechanism)
+        yield _pod(cluster, mechanisms)
     if not nodes:
         yield _no_nodes(cluster)
         return
@@ -95,20 +94,24 @@ def _may(cluster: Cluster, verb: str, group: str, name: str) -> bool:
     return bool(review["status"]["allowed"])
 
 
-def _pod(cluster: Cluster, mechanism: Mechanism) -> Check:
+def _pod(cluster: Cluster, mechanisms: list[Mechanism]) -> Check:
     """A dry run meets the namespace's policies and quotas, and the template's mistakes."""
-    pool = Pool(mechanism=mechanism)
-    manifest = PodManifest(cluster, "doctor", cluster.anchor.image, pool)
-    manifest.ask_for(pool.request_for(Need(cores=1)))
     try:
-        for resource, body in {**manifest.objects, "pods": manifest.pod}.items():
-            cluster.connection.call("POST", cluster.connection.path(resource), body, dryRun="All")
+        for mechanism in mechanisms or [find_mechanism(cluster)]:
+            _dry_run(cluster, Pool(mechanism=mechanism))
     except ClusterError as error:
         if is_over_quota(error):
             return Check("pod", WARN, error.problem, "A pod waits until the quota has room for it.")
         fix = "Change --neuron-kube-template to suit. If images are restricted, name one in it."
         return Check("pod", FAIL, error.problem, error.way_out or fix)
     return Check("pod", OK, "the cluster would admit a pod with one core")
+
+
+def _dry_run(cluster: Cluster, pool: Pool) -> None:
+    manifest = PodManifest(cluster, "doctor", cluster.anchor.image, pool)
+    manifest.ask_for(pool.request_for(Need(cores=1)))
+    for resource, body in {**manifest.objects, "pods": manifest.pod}.items():
+        cluster.connection.call("POST", cluster.connection.path(resource), body, dryRun="All")
 
 
 def _no_nodes(cluster: Cluster) -> Check:

@@ -4,7 +4,7 @@ import shutil
 import signal
 
 import pytest
-from support.cluster import WITH_NODES
+from support.cluster import SMALL, WITH_NODES
 from support.images import CHECKOUT
 from support.waiting import eventually
 
@@ -110,7 +110,8 @@ def test_a_fixtures_pod_is_not_taken_for_one_of_the_tests_family(cluster, cluste
     result.stdout.fnmatch_lines(["*has family=trn1, but fixture server launched * earlier test*"])
 
 
-def test_the_cluster_cleans_up_after_a_run_that_was_killed(cluster, cluster_runs):
+@pytest.mark.parametrize("claims", [0, pytest.param(2, marks=pytest.mark.cluster(dra=SMALL))])
+def test_the_cluster_cleans_up_after_a_run_that_was_killed(cluster, cluster_runs, claims):
     cluster_runs.write(
         f"""
         from pytest_neuron.runtimes.kubernetes import anchor
@@ -131,8 +132,10 @@ def test_the_cluster_cleans_up_after_a_run_that_was_killed(cluster, cluster_runs
     eventually(lambda: any(pod.is_running for pod in cluster.pods()))
     eventually(lambda: cluster.made("jobs")[0]["spec"]["activeDeadlineSeconds"] > 8)
     assert len(cluster.pods()) == 2
+    eventually(lambda: len(cluster.claims()) == claims)
     run.send_signal(signal.SIGKILL)
-    eventually(lambda: not any(map(cluster.made, ("pods", "secrets", "jobs"))), 120)
+    resources = ("pods", "secrets", "resourceclaimtemplates", "jobs")
+    eventually(lambda: not (any(map(cluster.made, resources)) or cluster.claims()), 120)
 
 
 def test_the_doctor(cluster, cluster_runs, monkeypatch):

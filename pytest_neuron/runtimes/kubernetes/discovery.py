@@ -2,7 +2,7 @@
 
 A namespace's Role can't read a DeviceClass. But the scheduler names the first class of a claim that
 does not exist. So a pod that claims Neuron's class, and then one that no cluster has, gets an
-answer either way. It can never run, and no autoscaler starts a node for it.
+answer either way. It can never run.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from pytest_neuron.runtimes.kubernetes.nodes import Pool
 from pytest_neuron.runtimes.kubernetes.pending import Wait
 from pytest_neuron.runtimes.kubernetes.watch import PodState
 
-_NO_SUCH_CLASS = "question.pytest-neuron.invalid"
+_NO_SUCH_NAME = "question.pytest-neuron.invalid"
 # The cluster is too old for DRA, or this user may not use it.
 _NO_CLAIMS = (HTTPStatus.NOT_FOUND, HTTPStatus.FORBIDDEN)
 
@@ -28,7 +28,7 @@ _NO_CLAIMS = (HTTPStatus.NOT_FOUND, HTTPStatus.FORBIDDEN)
 def find_mechanism(cluster: Cluster) -> Mechanism:
     """Settle the mechanism of the nodes that can't be seen."""
     if cluster.nodes.mechanism is None:
-        has_the_class = _NO_SUCH_CLASS in _ask_the_scheduler(cluster)
+        has_the_class = _NO_SUCH_NAME in _ask_the_scheduler(cluster)
         cluster.nodes.mechanism = DRA if has_the_class else DEVICE_PLUGIN
     return cluster.nodes.mechanism
 
@@ -64,9 +64,11 @@ def _question(cluster: Cluster) -> PodManifest:
     # With these, something else could be refused first.
     manifest.drop_volumes()
     manifest.spec.pop("schedulerName", None)
+    # Karpenter passes over a pinned pod, even in a version that knows no claims.
+    manifest.pin_to(_NO_SUCH_NAME)
     requests = [
         {"name": name, "exactly": {"deviceClassName": device_class}}
-        for name, device_class in (("neuron", dra.DRIVER), ("absent", _NO_SUCH_CLASS))
+        for name, device_class in (("neuron", dra.DRIVER), ("absent", _NO_SUCH_NAME))
     ]
     manifest.add(dra.claim(manifest.name, {"requests": requests}))
     return manifest

@@ -15,7 +15,8 @@ CAUSES = {
     "unschedulable": (
         INFRASTRUCTURE,
         "Add a node that fits, or change the template's nodeSelector, tolerations or "
-        "schedulerName. To wait longer for room, raise --neuron-lease-timeout.",
+        "schedulerName. To wait longer for room, raise --neuron-lease-timeout. If the nodes are "
+        "idle, run `pytest-neuron doctor`: pods may be asking the device plugin where DRA is used.",
     ),
     "cores-deadlocked": (
         CONFIGURATION,
@@ -33,8 +34,9 @@ CAUSES = {
     ),
     "admission-refused": (
         INFRASTRUCTURE,
-        "The node would not take the pod. Read the device plugin's log. For several cores it may "
-        "need the scheduler extension: put its schedulerName in the template.",
+        "The node would not take the pod. Read the log of its DRA driver or device plugin. For "
+        "several cores, the plugin may need the scheduler extension: put its schedulerName in the "
+        "template.",
     ),
     "evicted": (
         INFRASTRUCTURE,
