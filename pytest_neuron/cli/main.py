@@ -90,6 +90,9 @@ def _parser() -> argparse.ArgumentParser:
     _declare_compare(command("compare", "compare", "judge a candidate's run against a baseline's"))
     _declare_report(command("report", "compare", "write a run as one HTML page"))
     _declare_gate(command("gate", "gate", "run a suite on two sets of images, and judge them"))
+    _declare_bisect(
+        command("bisect", "bisect", "find the image or the packages that turned the gate red")
+    )
     return parser
 
 
@@ -172,6 +175,33 @@ def _declare_gate(parser: argparse.ArgumentParser) -> None:
         help="do only this step, and measure nothing again",
     )
     parser.add_argument("pytest_args", nargs="*", metavar="PYTEST_ARGS", help="these follow --")
+
+
+def _declare_bisect(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "It exits 0 when it has found the culprit, and 2 when it can't tell."
+    add = parser.add_argument
+    add("--good", action="append", required=True, metavar="NAME=IMAGE", help="as gate's baseline")
+    add("--bad", action="append", required=True, metavar="NAME=IMAGE", help="as gate's candidate")
+    search = parser.add_mutually_exclusive_group(required=True)
+    search.add_argument(
+        "--between",
+        action="append",
+        default=[],
+        metavar="IMAGE",
+        help="an image between the two; repeat it, from the oldest to the newest",
+    )
+    search.add_argument(
+        "--packages", action="store_true", help="search the packages that differ between the two"
+    )
+    add("--policy", type=Path, metavar="FILE", help="limits and accepted changes")
+    add(
+        "--out",
+        type=Path,
+        default=Path("neuron-bisect"),
+        metavar="DIR",
+        help="gets each trial's reports and logs; default: neuron-bisect",
+    )
+    add("pytest_args", nargs="*", metavar="PYTEST_ARGS", help="these follow --")
 
 
 def _declare_judging(parser: argparse.ArgumentParser) -> None:

@@ -115,6 +115,12 @@ def parent_of(pid: int) -> int | None:
     return stat.parent if stat else None
 
 
+def start_of(pid: int) -> int | None:
+    """Tells a process from a later one with its pid. None once it has ended."""
+    stat = _stat(pid)
+    return stat.started if stat else None
+
+
 def variable_of(pid: int, name: str) -> str:
     return _value(_read(pid, "environ"), name)
 

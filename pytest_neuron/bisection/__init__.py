@@ -1,0 +1,1 @@
+"""Finds the image or the packages behind a red gate."""

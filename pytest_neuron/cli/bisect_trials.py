@@ -1,0 +1,215 @@
+"""Runs a bisect's trials. Each one is a gate of the good image against another."""
+
+from __future__ import annotations
+
+import contextlib
+import shutil
+import sys
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from pytest_neuron.bisection.journal import Ends, Journal
+from pytest_neuron.bisection.search import Verdict
+from pytest_neuron.bisection.symptoms import (
+    Symptom,
+    describe,
+    symptoms_of,
+    tests_behind,
+    verdict_on,
+)
+from pytest_neuron.cli.gate import Gate
+from pytest_neuron.core.records import Report
+from pytest_neuron.errors import NeuronError
+from pytest_neuron.gate import report as report_file
+from pytest_neuron.gate.again import BASELINE, CANDIDATE
+from pytest_neuron.gate.result import PASS, Comparison, Finding
+from pytest_neuron.util.files import printable, shorten
+from pytest_neuron.util.ranges import count
+
+# An image's name, or what builds an image and keeps it for as long as it is entered.
+Source = str | Callable[[], contextlib.AbstractContextManager[str]]
+
+
+class CantTell(NeuronError):
+    """A bisect has ended without a culprit."""
+
+
+@dataclass(frozen=True)
+class Orders:
+    """What a bisect was asked to run."""
+
+    # The NAME of NAME=IMAGE.
+    name: str
+    good: str
+    bad: str
+    pytest_args: list[str]
+    policy: Path | None
+
+
+@dataclass
+class Trial:
+    """One gate's result."""
+
+    folder: Path
+    result: Comparison
+    shown: dict[Symptom, Finding] = field(default_factory=dict)
+
+
+class Trials:
+    """Tries images, and keeps the verdicts in the journal."""
+
+    def __init__(self, orders: Orders, journal: Journal) -> None:
+        self._orders = orders
+        self._journal = journal
+        self._progress = journal.progress
+
+    @property
+    def ends(self) -> Ends:
+        assert self._progress.ends
+        return self._progress.ends
+
+    def confirm_ends(self) -> None:
+        """Learns the bad image's findings, and sees that they show again, and only there."""
+        if self._progress.ends:
+            return
+        good = self._orders.good
+        bad = self._orders.bad
+        say(f"confirming both ends: {good} against {bad}")
+        first = self._gate(bad, tests=[], baseline=None)
+        if not first.shown:
+            raise CantTell(f"{_why_nothing_shows(first.result, bad)}; see {first.folder}")
+        for finding in first.shown.values():
+            say(f"  {describe(finding)}")
+
+        findings = [(symptom, describe(finding)) for symptom, finding in first.shown.items()]
+        for tests in _selections(first):
+            say(f"confirming that it shows again, in {_name_of(tests)}")
+            baseline = None if tests else _if_reusable(first.folder, first.shown)
+            again = self._gate(bad, tests, baseline)
+            sought = [symptom for symptom in first.shown if symptom in again.shown]
+            if sought:
+                break
+        else:
+            raise CantTell(f"{bad} did not show the same finding twice; see {again.folder}")
+        ends = Ends(tests, sought, findings, baseline=again.folder.name)
+        self._expect(Verdict.GOOD, good, good, ends)
+        self._progress.ends = ends
+        self._journal.save()
+
+    def verdict(self, key: str, title: str, source: Source) -> Verdict:
+        """Tries an image, unless that was done before an interruption."""
+        if key in self._progress.verdicts:
+            say(f"{title}: {self._progress.verdicts[key].value}, as tried before")
+            return self._progress.verdicts[key]
+        say(f"trying {title}")
+        verdict, trial = self._try(source, self.ends)
+        # A skip that was not the image's own doing is worth another try.
+        if verdict is not Verdict.SKIP or trial.shown:
+            self._progress.verdicts[key] = verdict
+            self._journal.save()
+        return verdict
+
+    def prove(self, good: str, title: str, culprit: Source) -> Trial:
+        """Tries both sides of the answer anew, since chance or the host may have misled it."""
+        trial = self._expect(Verdict.BAD, title, culprit, self.ends)
+        self._expect(Verdict.GOOD, good, good, self.ends)
+        return trial
+
+    def _expect(self, wanted: Verdict, title: str, source: Source, ends: Ends) -> Trial:
+        say(f"confirming that {title} is {wanted.value}")
+        verdict, trial = self._try(source, ends)
+        if verdict is not wanted:
+            raise CantTell(
+                f"{title} was not {wanted.value} when it was tried again, so the finding "
+                f"may not depend on the image; see {trial.folder}"
+            )
+        return trial
+
+    def _try(self, source: Source, ends: Ends) -> tuple[Verdict, Trial]:
+        baseline = _if_reusable(self._journal.trials / ends.baseline, ends.sought)
+        if isinstance(source, str):
+            trial = self._gate(source, ends.tests, baseline)
+        else:
+            with source() as image:
+                trial = self._gate(image, ends.tests, baseline)
+            self._progress.images.pop(image, None)
+        verdict, why = verdict_on(trial.result, trial.shown, ends.sought)
+        say(f"  {verdict.value}: {why}" if why else f"  {verdict.value}")
+        return verdict, trial
+
+    def _gate(self, image: str, tests: list[str], baseline: Path | None) -> Trial:
+        """Runs a gate. `baseline` is an earlier one's folder, whose baseline it reuses."""
+        orders = self._orders
+        folder = self._journal.new_trial()
+        images = {BASELINE: [f"{orders.name}={orders.good}"], CANDIDATE: [f"{orders.name}={image}"]}
+        gate = Gate(folder, images, orders.pytest_args, orders.policy)
+        gate.only = tests
+        log = folder / "pytest.log"
+
+        def count_run(text: str) -> None:
+            self._progress.runs += 1
+            say(f"  run {self._progress.runs}: {text} ({log})")
+
+        gate.before_each_run = count_run
+        sides = [BASELINE, CANDIDATE]
+        if baseline:
+            shutil.copy(baseline / gate.report_of(BASELINE).name, folder)
+            sides = [CANDIDATE]
+        with log.open("w") as gate.pytest_output:
+            for side in sides:
+                obstacles = gate.try_side(side)
+                if obstacles:
+                    return Trial(folder, Comparison(simulated=False, doubts=obstacles))
+            gate.measure_again()
+        result = gate.verdict()
+        new = report_file.load(gate.report_of(CANDIDATE))
+        self._note_images(report_file.load(gate.report_of(BASELINE)))
+        self._note_images(new)
+        return Trial(folder, result, symptoms_of(result, new, image))
+
+    def _note_images(self, report: Report) -> None:
+        for name, image_id in _images_in(report):
+            if self._progress.images.setdefault(name, image_id) != image_id:
+                raise CantTell(f"{name} became another image during the bisect; run it again")
+
+
+def _images_in(report: Report) -> Iterator[tuple[str, str]]:
+    for server in report["servers"]:
+        if server["image"] and server["image_id"]:
+            yield server["image"], server["image_id"]
+    for test in report["tests"]:
+        yield from (test["containers"] or {}).items()
+
+
+def _why_nothing_shows(result: Comparison, bad: str) -> str:
+    if result.verdict == PASS:
+        return f"{bad} passes the gate, so there is nothing to look for"
+    reasons = [*map(describe, result.standing[:1]), *result.doubts]
+    return f"the gate can't judge the two ends: {'; '.join(reasons)}"
+
+
+def _selections(first: Trial) -> Iterator[list[str]]:
+    """Gives the tests with findings, and then the whole suite, since a test may need the others."""
+    base = report_file.load(first.folder / f"{BASELINE}.json")
+    tests = tests_behind(first.shown, base)
+    if tests and tests != sorted(test["id"] for test in base["tests"]):
+        yield tests
+    yield []
+
+
+def _if_reusable(baseline: Path, sought: Collection[Symptom]) -> Path | None:
+    """Gives the folder, unless times are sought. An old one says little of the host as it is."""
+    if any(symptom.is_timed for symptom in sought):
+        return None
+    return baseline
+
+
+def _name_of(tests: list[str]) -> str:
+    if not tests:
+        return "the whole suite"
+    return count(len(tests), "test")
+
+
+def say(text: str) -> None:
+    print(f"pytest-neuron: {printable(shorten(text, 400))}", file=sys.stderr, flush=True)
