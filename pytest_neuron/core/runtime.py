@@ -157,6 +157,10 @@ class Workload(ABC):
         """Bytes of a file that `list_files` gave."""
         return None
 
+    def outage(self) -> Failure | None:
+        """What keeps it out of reach now, if that is a fault on the way to it."""
+        return None
+
     def health(self) -> Health | None:
         """What its own health check shows; None if that can't be told."""
         return None

@@ -65,6 +65,8 @@ def annotate(
 
     wrongs = {fault.wrong for fault in faults}
     cause, category = _cause_of(error, facts, has_died=Wrong.DEATH in wrongs)
+    if report.failed and cause is None:
+        cause, category = _add_outage(report, facts)
     hardware_skip = None
     if report.skipped and facts.skipped and facts.skipped in str(report.longrepr):
         hardware_skip = facts.skipped
@@ -100,6 +102,18 @@ def _cause_of(
     for diagnosis in diagnoses:
         if diagnosis:
             return diagnosis.cause, diagnosis.category
+    return None, None
+
+
+def _add_outage(report: pytest.TestReport, facts: Facts) -> tuple[str | None, str | None]:
+    """Tell if a failed test's server is out of reach, and give that as the cause."""
+    for supervisor in facts.supervisors:
+        workload = supervisor.status.workload
+        outage = workload.outage() if workload else None
+        if outage:
+            text = printable(f"{outage.evidence}\n{outage.remedy}")
+            report.sections.append((f"{supervisor.name} {outage}", text))
+            return outage.cause, outage.category
     return None, None
 
 

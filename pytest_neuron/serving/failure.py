@@ -40,6 +40,8 @@ class FailureSnapshot:
 def take_snapshot(context: ServerContext, status: Status, scanner: Scanner) -> FailureSnapshot:
     failure = status.failure
     assert failure
+    if failure.reason is Reason.TIMED_OUT and status.workload:
+        failure = status.workload.outage() or failure
     log = context.log
     phase = context.phases.current
     log.wait_quiet(quiet=0.1, at_most=0.4)

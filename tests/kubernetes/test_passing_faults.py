@@ -11,8 +11,9 @@ from support.waiting import eventually
 
 from pytest_neuron import VLLM, HTTPServer, LoadError
 from pytest_neuron.core.readiness import Failure
+from pytest_neuron.runtimes.kubernetes import cluster as cluster_module
 from pytest_neuron.runtimes.kubernetes import connection as connection_module
-from pytest_neuron.runtimes.kubernetes import pending, quota, retries
+from pytest_neuron.runtimes.kubernetes import pending, quota, retries, workload
 from pytest_neuron.runtimes.kubernetes.connection import ClusterError, Connection
 from pytest_neuron.runtimes.kubernetes.forward import Forward
 from pytest_neuron.runtimes.kubernetes.watch import PodState, Watch
@@ -188,6 +189,74 @@ def test_an_image_out_of_reach_is_not_said_to_lack_python_nor_remembered(
         assert diagnosis.cause == "cluster-unavailable"
         assert "tls: internal error" in diagnosis.evidence
     assert len(admitting.bodies["POST pods"]) == 2
+
+
+# A pod that runs.
+
+
+@pytest.fixture
+def one_pod(admitting):
+    """Pods run at once, and show their cores. Their ports take no connection."""
+    facts = ("visible=0", "lnc=", "device=0 0 2", "end=")
+    grant = "".join(f"grant {fact}\n" for fact in facts).encode()
+    admitting.script |= {"POST pods": [running], "GET exec": [Messages([b"\1" + grant, SUCCESS])]}
+    return admitting
+
+
+@pytest.mark.slow
+def test_a_server_that_is_out_of_reach_is_not_called_slow(one_pod, on_api, monkeypatch):
+    one_pod.script |= {"GET portforward": [NO_CERTIFICATE], "DELETE": [refusal(503)]}
+    harness = on_api(release_timeout=0)
+    server = harness.launch(SERVER, wait=False)
+    eventually(lambda: harness.allocator.cluster.grants)
+    one_pod.script["GET exec"] = [NO_CERTIFICATE]
+    eventually(lambda: harness.allocator.cluster.connection.outages)
+    monkeypatch.setattr(retries, "PATIENCE", 0)
+    monkeypatch.setattr(workload, "LITTLE_PATIENCE", 0)
+    monkeypatch.setattr(workload, "_LONGEST_EXIT_LAG", 0)
+    harness.launched.load_timeout = 0
+    with pytest.raises(LoadError, match="tls: internal error") as caught:
+        server.assert_loaded()
+    assert caught.value.diagnosis.cause == "cluster-unavailable"
+
+
+def test_expired_credentials_are_no_leak_and_the_pod_goes_after_them(one_pod, on_api, monkeypatch):
+    monkeypatch.setattr(retries, "LITTLE_PATIENCE", 0)
+    one_pod.script["DELETE"] = [refusal(401, "Unauthorized")]
+    harness = on_api()
+    harness.launch(SERVER, wait=False)
+    eventually(lambda: harness.allocator.cluster.grants)
+    monkeypatch.setattr(cluster_module, "LITTLE_PATIENCE", 0.01)
+    release = harness.supervisor.stop()
+    assert release.verdict == "unverified"
+    assert "Renew the context's credentials" in release.explain()
+    deleted = []
+    one_pod.script["DELETE"] = [lambda _: deleted.append(True) or {}]
+    eventually(lambda: deleted)
+
+
+@pytest.mark.slow
+def test_a_test_that_fails_in_an_outage_has_that_cause(one_pod, runs, monkeypatch):
+    one_pod.script |= {"GET portforward": [THROTTLED], "DELETE": [refusal(503)]}
+    one_pod.script["POST resourceclaimtemplates"] = [refusal(404)]
+    monkeypatch.setattr(workload, "LITTLE_PATIENCE", 0)
+    flags = ["--neuron-runtime=kubernetes", "--neuron-kube-context=it"]
+    monkeypatch.setattr(type(runs), "flags", [*flags, "--neuron-kube-namespace=tests"])
+    monkeypatch.setattr(retries, "PATIENCE", 0)
+    runs.write(
+        """
+        @pytest.mark.neuron(cores=1)
+        def test_it(neuron_launch):
+            import requests
+            spec = HTTPServer("serve {port}", image="it", cores=1)
+            requests.get(neuron_launch(spec, wait=False).url, timeout=60)
+        """
+    )
+    result, report = runs.report("--neuron-release-timeout=0")
+    result.stdout.fnmatch_lines(["*could not be reached*", "*Too many requests*"])
+    (test,) = report["tests"]
+    assert (test["cause"], test["category"]) == ("cluster-unavailable", "infrastructure")
+    assert not report["leaks"]
 
 
 # The wait for a pod.

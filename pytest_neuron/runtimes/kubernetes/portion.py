@@ -143,6 +143,8 @@ class PodPortion:
         pod = self.pod
         if pod is None and self.tag in self._cluster.tags_in_doubt:
             return unverified("the cluster did not say whether it had made the pod")
+        if pod and pod.doubt:
+            return unverified(f"the cluster did not say whether the pod has gone: {pod.doubt}")
         if pod is None or not pod.has_run:
             return Release("free", (SourceReading("pod", False, "its container never ran"),))
         grant = pod.grant

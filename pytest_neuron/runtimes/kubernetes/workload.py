@@ -83,10 +83,14 @@ class Pod(Workload):
         return self._cluster.grants.get(self.name)
 
     def outage(self) -> Failure | None:
-        error = self.doubt
-        if not (error or self.state.has_ended):
-            error = self._cluster.connection.outages.get(self.name)
-        return troubles.failure_after(error, "could not be reached") if error else None
+        errors = [self.doubt]
+        if not self.state.has_ended:
+            errors.append(self._cluster.connection.outages.get(self.name))
+            errors += [forward.refusal for forward in list(self._forwards.values())]
+        for error in errors:
+            if error and error.is_passing:
+                return troubles.failure_after(error, "could not be reached")
+        return None
 
     # Its life.
 
