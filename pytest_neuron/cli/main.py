@@ -93,6 +93,7 @@ def _parser() -> argparse.ArgumentParser:
     _declare_bisect(
         command("bisect", "bisect", "find the image or the packages that turned the gate red")
     )
+    _declare_bundle(command("bundle", "bundle", "pack a draft of a bug report, with its evidence"))
     return parser
 
 
@@ -202,6 +203,19 @@ def _declare_bisect(parser: argparse.ArgumentParser) -> None:
         help="gets each trial's reports and logs; default: neuron-bisect",
     )
     add("pytest_args", nargs="*", metavar="PYTEST_ARGS", help="these follow --")
+
+
+def _declare_bundle(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("source", type=Path, metavar="SOURCE", help="a gate's folder, or a run's report")
+    add(
+        "-o",
+        "--output",
+        type=Path,
+        default=Path("neuron-bundle.tar.gz"),
+        metavar="FILE",
+        help="the archive to write; default: neuron-bundle.tar.gz",
+    )
 
 
 def _declare_judging(parser: argparse.ArgumentParser) -> None:

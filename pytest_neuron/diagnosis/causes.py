@@ -152,7 +152,7 @@ CAUSES = (
         {
             "compiler-error": (
                 "The compiler failed. Try -O1, other shapes or another SDK release, and report "
-                "its error code to AWS."
+                "it to AWS with the compiler's files, which `pytest-neuron bundle` packs."
             ),
             "worker-crash": (
                 "A process died of an error that the plugin doesn't know. The first exception is "

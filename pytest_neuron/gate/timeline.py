@@ -44,7 +44,7 @@ def draw_timelines(report: Report) -> Iterator[str]:
         f'<span class="key {name}"><i></i>{name} {used.shares.get(name, 0):.0%}</span>'
         for name in _ACTIVITIES
     )
-    yield f"<h2>Cores by time</h2><p>{keys}idle {used.shares['idle']:.0%}</p>"
+    yield f"<h2>Cores by time</h2><p>{keys}idle&nbsp;{used.shares['idle']:.0%}</p>"
     first, last = usage.span_of(report["timeline"])
     timeline = list(_with_shared_servers_named(report))
     for host in report["hosts"]:
