@@ -71,6 +71,10 @@ class NoEvidence(NeuronError):
     """Nothing shows whether an assertion holds. Deliberately not an `AssertionError`."""
 
 
+class NotOffered(NoEvidence):
+    """The way to the server doesn't pass on a request for this route."""
+
+
 def hide_expected(excinfo: Any) -> bool:
     """For `__tracebackhide__`: our frames add nothing to our own messages, but do to our bugs."""
     return excinfo is not None and isinstance(excinfo.value, NeuronError | AssertionError)

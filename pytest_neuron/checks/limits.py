@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from pytest_neuron.errors import NotOffered
 from pytest_neuron.kinds import flags
 from pytest_neuron.serving.server import Server
 
@@ -66,7 +67,11 @@ def _stated(server: Server, name: str) -> int | None:
 
 
 def _from_card(server: Server) -> int | None:
-    match _page(server, "/v1/models"):
+    try:
+        page = _page(server, "/v1/models")
+    except NotOffered:
+        return None
+    match page:
         case {"data": [*cards]}:
             for card in cards:
                 if isinstance(card, dict) and card.get("id") == server.model:

@@ -18,7 +18,7 @@ from pytest_neuron.checks import (
     settings,
 )
 from pytest_neuron.checks.run import Check, CheckRun, DoesNotApply
-from pytest_neuron.errors import InputError, NoEvidence, hide_expected
+from pytest_neuron.errors import InputError, NoEvidence, NotOffered, hide_expected
 from pytest_neuron.serving.server import Server
 
 __tracebackhide__ = hide_expected
@@ -63,7 +63,11 @@ def run_one(
             f"{check.name} could kill or flood a server that others may be using; ask for it by "
             "name, or pass exclusive=True"
         )
-    check.function(run)
+    try:
+        check.function(run)
+    except NotOffered as why:
+        run.not_judged(str(why))
+        run.skip(str(why))
     server._assert_alive()
 
 

@@ -64,10 +64,12 @@ class Launch(ABC):
         self.devices = devices
         # A private directory, as the server sees it.
         self.workspace = workspace
-        # Set for a server that is already running there. Then nothing else is filled in.
+        # Set for a server that is already running there. Then nothing is started.
         self.url: str | None = None
         # What a failure should show of the place where a server elsewhere runs.
         self.facts: dict[str, str] = {}
+        # For such a server, the image in which its spec would have been started here.
+        self.image_if_started: str | None = None
         self.load_timeout = 0.0
         self.command: list[str] = []
         self.keep_entrypoint = False

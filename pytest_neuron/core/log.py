@@ -41,6 +41,11 @@ class Log:
         self.is_inheriting = False
         # Where another process has more of the log: gives its lines that match, if it can.
         self.search_the_original: Callable[[re.Pattern[str]], str | None] = lambda pattern: None
+        # For a log that is fetched on demand: fetches it; how many wait for more of it; and why
+        # its last lines can't be had just now.
+        self.catch_up: Callable[[], None] = lambda: None
+        self.waiters = 0
+        self.lag: str | None = None
         self.last_output = time.monotonic()
         self.problem: str | None = None
         self.redact = redact
@@ -83,6 +88,8 @@ class Log:
         """Raise `NoEvidence` if any text is missing, since a search of the rest proves nothing."""
         if self.unavailable:
             raise NoEvidence(self.unavailable)
+        if self.lag:
+            raise NoEvidence(self.lag)
         with self._changed:
             try:
                 if self._size and self._file.stat().st_size < self._size:
@@ -155,6 +162,7 @@ class Log:
                     self._let_go()
 
     def text(self) -> str:
+        self.catch_up()
         text = "".join(self.blocks())
         self.check_whole()
         return text
@@ -238,6 +246,17 @@ class Log:
                     return None
                 if is_unchanged:
                     self._changed.wait(min(give_up_at - time.monotonic(), 0.5))
+
+    @contextlib.contextmanager
+    def awaited(self) -> Iterator[None]:
+        """Meanwhile, a log that is fetched on demand is kept up to date."""
+        with self._changed:
+            self.waiters += 1
+        try:
+            yield
+        finally:
+            with self._changed:
+                self.waiters -= 1
 
     def paused(self) -> contextlib.AbstractContextManager[object]:
         """No listener is called while this is held."""

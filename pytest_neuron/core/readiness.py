@@ -17,6 +17,8 @@ class Obstacle(enum.Enum):
     # A server that restarts its workers may get over this one by itself.
     WORKERS_MISSING = enum.auto()
     LOG_IS_BEHIND = enum.auto()
+    # The service that hosts it gives no answer just now, which says nothing of the server.
+    UNSEEN = enum.auto()
 
 
 @dataclass(frozen=True)

@@ -31,7 +31,7 @@ class AttachedKind(ServerKind[ItsSpec]):
     @classmethod
     def for_url(cls, url: str) -> type[ServerKind[Any]]:
         if url.startswith(SAGEMAKER):
-            raise InputError("only TorchServe(...) can be attached to a SageMaker endpoint")
+            raise InputError("only VLLM, TGI and TorchServe attach to a SageMaker endpoint")
         return cls
 
     def configure(self) -> None:

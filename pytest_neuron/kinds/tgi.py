@@ -8,13 +8,14 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from pytest_neuron.core.launch import Launch
-from pytest_neuron.core.log import line_of
+from pytest_neuron.core.log import Log, line_of
 from pytest_neuron.core.readiness import NotReady
 from pytest_neuron.errors import InputError
 from pytest_neuron.kinds import flags
 from pytest_neuron.kinds.base import PhaseMarks, ServerKind
 from pytest_neuron.kinds.commands import Invocation, read_command, unseen_program
 from pytest_neuron.kinds.deployments.deployed import Deployed, DeploymentReader
+from pytest_neuron.kinds.hosted.language_model import HostedLanguageModel
 from pytest_neuron.kinds.language_model import (
     AttachedLanguageModel,
     LanguageModelKind,
@@ -34,8 +35,10 @@ from pytest_neuron.probes.evidence import (
     matches_in,
     normalise,
 )
+from pytest_neuron.probes.invocations import InvokedTGIApi
 from pytest_neuron.probes.model_client import ModelClient
 from pytest_neuron.probes.tgi_api import TGIApi
+from pytest_neuron.util.urls import SAGEMAKER
 
 _LAUNCHER = "text-generation-launcher"
 TGI_PROGRAMS = ((_LAUNCHER,), ("tgi-entrypoint.sh",))
@@ -51,12 +54,33 @@ _FLAGS = {"batch_size": "--max-batch-size", "sequence_length": "--max-total-toke
 _ALL_SIX = (*_VARIABLES.values(), "MAX_INPUT_TOKENS", "MAX_BATCH_PREFILL_TOKENS")
 _CAST_TYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 _DUMPED_CAP = re.compile(r"(?<!\w)max_batch_size: Some\((?:\s|\\n){0,40}([0-9]{1,9})")
+_GAUGES = ("tgi_batch_current_size", "tgi_queue_size")
+_EXPORTING = "Exporting model to neuron with config"
 _EXPORTED_KEYS = {
     "batch_size": "batch_size",
     "sequence_length": "sequence_length",
     "tensor_parallel": "(?:num_cores|tensor_parallel_size)",
     "dtype": "auto_cast_type",
 }
+
+
+def _variables_of(spec: LanguageModelSpec) -> dict[str, str]:
+    return {
+        _VARIABLES[name]: str(_CAST_TYPES.get(normalise(name, value), value))
+        for name, value in spec._named_settings().items()
+    }
+
+
+def _export_source(log: Log) -> Source:
+    def read() -> Reading:
+        reading: Reading = {}
+        for found in matches_in(log, _EXPORTING + ": (.{0,500})"):
+            for name, key in _EXPORTED_KEYS.items():
+                if value := re.search(rf"'{key}': '?([\w.]+)", found[1]):
+                    reading[name] = (flags.number(value[1]) or value[1], line_of(found))
+        return {name: pair for name, pair in reading.items() if pair[0] != "None"}
+
+    return Source(f"the `{_EXPORTING}` line", SHAPE, read)
 
 
 class TGIKind(LanguageModelKind):
@@ -79,7 +103,7 @@ class TGIKind(LanguageModelKind):
         super().__init__(spec, launch, access)
         self._model_path = ""
         self._info: dict[str, Any] = {}
-        gauges = Gauges(self.client, "tgi_batch_current_size", "tgi_queue_size")
+        gauges = Gauges(self.client, *_GAUGES)
         self.model_client = ModelClient(self.client, TGIApi(lambda: self.served), gauges)
 
     @classmethod
@@ -88,7 +112,7 @@ class TGIKind(LanguageModelKind):
 
     @classmethod
     def for_url(cls, url: str) -> type[ServerKind[Any]]:
-        return AttachedTGI.for_url(url)
+        return HostedTGI if url.startswith(SAGEMAKER) else AttachedTGI
 
     @property
     def uses_neuronx(self) -> bool:
@@ -114,8 +138,7 @@ class TGIKind(LanguageModelKind):
         self._model_path = flags.value_of(self._words, "--model-id") or self._wanted
         self.model = self._model_path
         # As variables, the way its users give them: flags would bypass the helper, and its bugs.
-        for name, value in spec._named_settings().items():
-            launch.env[_VARIABLES[name]] = str(_CAST_TYPES.get(normalise(name, value), value))
+        launch.env.update(_variables_of(spec))
         stated_port = flags.number_of(self._words, "--port", "-p")
         stated_port = stated_port or flags.number(launch.env.get("PORT"))
         self.port = launch.port(stated_port or spec.port or 80)
@@ -216,7 +239,7 @@ class TGIKind(LanguageModelKind):
         """Where its shape shows. max_client_batch_size and the launcher's cap don't show it."""
         revision = flags.value_of(self._words, "--revision") or self.launch.variable("REVISION")
         return [
-            Source("the `Exporting model to neuron with config` line", SHAPE, self._exported),
+            _export_source(self.log),
             self._exported_config(self._model_path, revision),
             Source(
                 "the `Setting max batch total tokens` line, with GET /info",
@@ -225,14 +248,6 @@ class TGIKind(LanguageModelKind):
             ),
             cache_source(self.log),
         ]
-
-    def _exported(self) -> Reading:
-        reading: Reading = {}
-        for found in matches_in(self.log, r"Exporting model to neuron with config: (.{0,500})"):
-            for name, key in _EXPORTED_KEYS.items():
-                if value := re.search(rf"'{key}': '?([\w.]+)", found[1]):
-                    reading[name] = (flags.number(value[1]) or value[1], line_of(found))
-        return {name: pair for name, pair in reading.items() if pair[0] != "None"}
 
     def _from_token_budget(self) -> Reading:
         """Read the shape from batch x length. The length is the model's if the helper set it."""
@@ -262,6 +277,49 @@ class AttachedTGI(AttachedLanguageModel, TGIKind):
         self._model_path = self._wanted
         command = read_command(self.spec.command or (), TGI_PROGRAMS)
         self._use_stated_key(command.arguments, "API_KEY")
+
+
+class HostedTGI(HostedLanguageModel):
+    """TGI in a SageMaker endpoint, whose image takes variables and no flags."""
+
+    terminal_line = TGIKind.terminal_line
+    # Earlier images take the second.
+    model_variables = ("MODEL_ID", "HF_MODEL_ID")
+    evidence_phrases = (_EXPORTING,)
+    started_phrase = "Connected"
+    flavor = "neuron"
+
+    def __init__(self, spec: LanguageModelSpec, launch: Launch, access: ServerAccess) -> None:
+        super().__init__(spec, launch, access)
+        api = InvokedTGIApi(lambda: self.model)
+        self.model_client = ModelClient(self.client, api, Gauges(self.client, *_GAUGES))
+
+    def configure(self) -> None:
+        super().configure()
+        self.launch.env["MODEL_ID"] = str(self.spec.model)
+        self.launch.env.update(_variables_of(self.spec))
+
+    def _note_models(self) -> None:
+        super()._note_models()
+        self.model = self._loaded_by_all()
+
+    def asked(self) -> dict[str, Any]:
+        given = {name: self._variables.get(variable) for name, variable in _VARIABLES.items()}
+        return {name: flags.number(value) or value for name, value in given.items() if value}
+
+    def _sources_in(self, log: Log) -> list[Source]:
+        return [_export_source(log)]
+
+    def caps(self) -> Reading:
+        limits = [("batch_size", "MAX_CONCURRENT_REQUESTS")]
+        if all(map(self._variables.get, _ALL_SIX)):
+            limits += [(name, _VARIABLES[name]) for name in _FLAGS]
+        caps: Reading = {}
+        for name, variable in limits:
+            cap = flags.number(self._variables.get(variable))
+            if cap and (name not in caps or cap < caps[name][0]):
+                caps[name] = (cap, variable)
+        return caps
 
 
 class TGIReader(DeploymentReader):

@@ -6,6 +6,7 @@ from collections.abc import Hashable
 
 import pytest
 
+from pytest_neuron.core.readiness import Obstacle, Reason
 from pytest_neuron.errors import NeuronError, hide_expected
 
 __tracebackhide__ = hide_expected
@@ -21,7 +22,8 @@ class FailedStarts:
         self, key: Hashable, error: NeuronError, item: pytest.Item, fixture: str | None
     ) -> None:
         """`fixture` made the spec, if one did."""
-        self._known[key] = (error, item, fixture)
+        if not _was_unseen(error):
+            self._known[key] = (error, item, fixture)
 
     def raise_again(self, key: Hashable, item: pytest.Item) -> None:
         if key not in self._known:
@@ -42,3 +44,14 @@ class FailedStarts:
         for key, (_, _, made_by) in list(self._known.items()):
             if made_by == fixture:
                 del self._known[key]
+
+
+def _was_unseen(error: NeuronError) -> bool:
+    """Whether an attached server could not be reached, which may be over by the next test."""
+    from pytest_neuron.serving.server import LoadError
+
+    if not isinstance(error, LoadError):
+        return False
+    status = error.server._status
+    is_unreachable = status.failure is not None and status.failure.reason is Reason.UNREACHABLE
+    return is_unreachable or status.not_ready.obstacle is Obstacle.UNSEEN

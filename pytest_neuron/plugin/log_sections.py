@@ -45,6 +45,8 @@ class LogSections:
         report = yield
         if not report.failed:
             return report
+        for server in self._servers_of(item):
+            _add_differences(report, server)
         servers = [one for one in self._servers_of(item) if _is_worth_showing(one)]
         _let_logs_catch_up([one.log for one in servers if one.status.is_running])
         for server in servers:
@@ -57,6 +59,14 @@ class LogSections:
                 vars(report)["neuron_logged"] = vars(report).get("neuron_logged") or exception
                 report.sections.append((f"Captured log of {server.diagnostics.label}", text))
         return report
+
+
+def _add_differences(report: pytest.TestReport, server: Supervisor) -> None:
+    """Show how a hosted model differs from its spec, unless the failure itself has."""
+    differs = server.launch.facts.get("differs")
+    if differs and "differs:" not in report.longreprtext:
+        title = f"How the hosted model differs from {server.diagnostics.label}"
+        report.sections.append((title, printable(differs)))
 
 
 def _is_worth_showing(server: Supervisor) -> bool:

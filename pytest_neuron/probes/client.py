@@ -59,17 +59,18 @@ class RemoteEndpoint(Endpoint):
     # The file of authorities that may sign its certificate.
     certificates: str | None = None
     # Makes the transport of `requests` that carries each request, where plain HTTP won't do.
-    transport: Callable[[], Any] | None = None
+    # It is given the request's deadline, and whether the request is being timed.
+    transport: Callable[[Deadline | None, bool], Any] | None = None
 
     @property
     def url(self) -> str:
         return self.remote_url
 
-    def equip(self, session: requests.Session) -> None:
+    def equip(self, session: requests.Session, deadline: Deadline | None, is_timed: bool) -> None:
         """Give a session what it needs to reach the server."""
         session.verify = self.certificates or True
         if self.transport:
-            session.mount(self.url, self.transport())
+            session.mount(self.url, self.transport(deadline, is_timed))
 
 
 class Client:
@@ -86,6 +87,16 @@ class Client:
         # Set where the requests are wanted for a reproduction.
         self.journal: Journal | None = None
         self._timeout: float | None = None
+        self._is_timed = False
+
+    @contextlib.contextmanager
+    def timing(self) -> Iterator[None]:
+        """Meanwhile no transport retries a request, since its pause would count as latency."""
+        self._is_timed = True
+        try:
+            yield
+        finally:
+            self._is_timed = False
 
     @contextlib.contextmanager
     def allowing(self, seconds: float | None) -> Iterator[None]:
@@ -134,7 +145,7 @@ class Client:
         with Deadline(LONGEST_REQUEST) as deadline:
             mind_deadline(session, deadline)
             try:
-                return self._send(session, method, path, options)
+                return self._send(session, method, path, options, deadline)
             finally:
                 if deadline.has_passed:
                     raise requests.Timeout(
@@ -206,7 +217,7 @@ class Client:
         late = f"{request} got no answer in {deadline.seconds:g} s"
         broken = f"{request} got no answer"
         try:
-            with self._send(session, method, path, options) as response:
+            with self._send(session, method, path, options, deadline) as response:
                 late = f"{request} began a reply that did not end in {deadline.seconds:g} s"
                 broken = f"{request} broke off"
                 yield response
@@ -219,7 +230,12 @@ class Client:
             raise RequestError(late, timed_out=True)
 
     def _send(
-        self, session: requests.Session, method: str, path: str, options: Mapping[str, Any]
+        self,
+        session: requests.Session,
+        method: str,
+        path: str,
+        options: Mapping[str, Any],
+        deadline: Deadline | None = None,
     ) -> requests.Response:
         # No idle connections: vLLM's shutdown waits for them.
         headers = {"Connection": "close", **self.headers, **(options.get("headers") or {})}
@@ -228,5 +244,5 @@ class Client:
         with session:
             session.trust_env = False
             if isinstance(endpoint, RemoteEndpoint):
-                endpoint.equip(session)
+                endpoint.equip(session, deadline, self._is_timed)
             return session.request(method, f"{self.url}/{path.lstrip('/')}", **arguments)

@@ -6,6 +6,13 @@ import contextlib
 import socket
 import threading
 import time
+from typing import Protocol
+
+
+class Connection(Protocol):
+    """A socket, or what stands for one."""
+
+    def shutdown(self, how: int, /) -> None: ...
 
 
 class Deadline:
@@ -15,7 +22,7 @@ class Deadline:
         self.seconds = seconds
         self.has_passed = False
         self._end = time.monotonic() + seconds
-        self._sockets: list[socket.socket] = []
+        self._sockets: list[Connection] = []
         self._finished = threading.Event()
         self._lock = threading.Lock()
 
@@ -30,7 +37,7 @@ class Deadline:
         """Give the request its whole time again, because it has made progress."""
         self._end = time.monotonic() + self.seconds
 
-    def watch(self, connection: socket.socket) -> None:
+    def watch(self, connection: Connection) -> None:
         with self._lock:
             self._sockets.append(connection)
         if self.has_passed:

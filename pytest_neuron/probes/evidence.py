@@ -329,3 +329,13 @@ class _CacheSigns:
         found = next(self._log.find_all(pattern, self._offset), None)
         if found:
             self._first_lines[pattern] = line_of(found)
+
+
+def common_value(values: dict[str, int | None]) -> int | str | None:
+    """The value that all models or instances share. If they differ, a text that is no number."""
+    distinct = set(values.values())
+    if None in distinct:
+        return None
+    if len(distinct) == 1:
+        return distinct.pop()
+    return ", ".join(f"{value} in {name}" for name, value in values.items())

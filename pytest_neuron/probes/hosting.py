@@ -2,19 +2,39 @@
 
 from __future__ import annotations
 
+import re
 from abc import abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 from pytest_neuron.core.runtime import Workload
+
+# The only route that the service passes on.
+INVOCATIONS = "/invocations"
 
 
 @dataclass(frozen=True)
 class HostedModel:
-    """A model as the service knows it. `source` is where its files came from, if that is said."""
+    """A model as the service knows it. What the service doesn't say is empty."""
 
     name: str
+    # Where its files came from.
     source: str
+    image: str
+    env: Mapping[str, str] = field(repr=False)
+
+    def __str__(self) -> str:
+        return " as ".join(filter(None, (self.source, self.name))) or "a model with no name"
+
+    def is_called(self, name: str) -> bool:
+        """Whether that is its name, the URL of its files, or the last part of that URL."""
+        source = self.source.rstrip("/")
+        return name.rstrip("/") in filter(None, (self.name, source, source.rpartition("/")[2]))
+
+    def can_be_compared_with(self, name: str) -> bool:
+        """One from the model registry has no source, and a component's own container no name."""
+        is_a_model_s_name = re.fullmatch(r"[A-Za-z0-9-]+", name)
+        return bool(self.name if is_a_model_s_name else self.source)
 
 
 @dataclass(frozen=True)
@@ -31,6 +51,10 @@ class Hosting:
     instance_count: int
     # Whether it changed so lately that the log may not show that yet.
     log_may_lag: bool
+    # The same, of our last request.
+    requests_may_be_unlogged: bool
+    # Whether the log has been followed from its first line.
+    log_is_from_the_start: bool
 
 
 class HostedWorkload(Workload):
@@ -43,7 +67,7 @@ class HostedWorkload(Workload):
     def look(self) -> Hosting:
         """Describe it, and bring its log up to date.
 
-        Raises `Failure` if it is gone or has failed, and `RequestError` if the service won't say.
+        Raises `Failure` if it is gone or has failed, and `NoEvidence` if the service won't say.
         """
 
     @abstractmethod

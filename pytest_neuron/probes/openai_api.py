@@ -81,7 +81,12 @@ class OpenAIApi(TextApi):
         body = options.get("json")
         if isinstance(body, dict):
             options = {**options, "json": {"model": self._model(), **body}}
-        return path or _usual_route(body), options
+        path = path or route_by_fields(body)
+        if path is None:
+            raise InputError(
+                "this request has no messages, prompt or input; say where it goes with path="
+            )
+        return path, options
 
     def expected(self, path: str, body: Any) -> Expected:
         request = f"POST {path}"
@@ -119,11 +124,12 @@ class OpenAIApi(TextApi):
 UNNAMED = OpenAIApi(lambda: None)
 
 
-def _usual_route(body: Any) -> str:
+def route_by_fields(body: Any) -> str | None:
+    """The route that takes a request with these fields."""
     for key, path in _ROUTES.items():
-        if isinstance(body, dict) and key in body:
+        if isinstance(body, Mapping) and key in body:
             return path
-    raise InputError("this request has no messages, prompt or input; say where it goes with path=")
+    return None
 
 
 def _can_stream(body: Mapping[str, Any]) -> bool:

@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 
 from pytest_neuron.core.events import NotJudged, Remarked
-from pytest_neuron.errors import InputError, NoEvidence, hide_expected
+from pytest_neuron.errors import InputError, NoEvidence, NotOffered, hide_expected
 from pytest_neuron.gate.accuracy import compare_recordings
 from pytest_neuron.gate.result import Caution, Doubt, Finding
 from pytest_neuron.probes.model_client import NO_TEXT_API
@@ -66,7 +66,10 @@ def _model_of(server: Server, given: str | None) -> str:
 
 def _is_stand_in(server: Server) -> bool:
     """Asks each member, since a stand-in may be attached to, or stand behind a router."""
-    replies = [one.get("/health") for one in server._servers() if one._kind.port]
+    try:
+        replies = [one.get("/health") for one in server._servers() if one._kind.port]
+    except NotOffered:
+        return False
     return any(reply.headers.get("Server", "").startswith(_STAND_IN) for reply in replies)
 
 

@@ -58,8 +58,10 @@ def assert_alive(supervisor: Supervisor, show: Callable[[Wrong], None]) -> None:
 
 def _not_loaded(supervisor: Supervisor, text: str) -> AssertionError:
     context = supervisor.context
-    facts = "".join(f"\n  {name}: {fact}" for name, fact in context.launch.facts.items())
-    return AssertionError(printable(context.log.redact(f"{context.name} {text}{facts}")))
+    message = f"{context.name} {text}"
+    for name, fact in context.launch.facts.items():
+        message += f"\n  {name}: " + fact.replace("\n", "\n    ")
+    return AssertionError(printable(context.log.redact(message)))
 
 
 def _why_not_ready(supervisor: Supervisor) -> str | None:
@@ -77,6 +79,8 @@ def _why_not_ready(supervisor: Supervisor) -> str | None:
         if not_ready is None:
             return None
         why = not_ready.text
+        if not_ready.obstacle is Obstacle.UNSEEN:
+            raise NoEvidence(why)
         if not_ready.obstacle is not Obstacle.WORKERS_MISSING:
             break
         supervisor.reporter.progress(f"{context.name}: {why}")

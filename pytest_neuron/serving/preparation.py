@@ -128,6 +128,7 @@ class Preparer:
         kind_class = spec._kind_class
         if spec.url:
             kind_class = kind_class.for_url(spec.url)
+            launch.image_if_started = choose_image(spec, self.family, self.settings.image).name
         else:
             self._name_the_image(spec, launch)
             self._apply_common_fields(spec, launch)

@@ -185,7 +185,8 @@ class Server:
         def failed_to_load() -> bool:
             return self._status.failure is not None and not self._status.has_loaded
 
-        found = self._log.wait_for(compiled, timeout, failed_to_load)
+        with self._log.awaited():
+            found = self._log.wait_for(compiled, timeout, failed_to_load)
         if found:
             return found
         if failed_to_load():

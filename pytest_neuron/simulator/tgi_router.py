@@ -159,6 +159,10 @@ class Router:
         return given.lower() == f"Bearer {self._options.api_key}".lower()
 
     def _generate(self, path: str, body: Any) -> Reply:
+        if path == "/invocations" and isinstance(body, dict):
+            # SageMaker's route is the first of these that takes the request.
+            takers = [one for one in ("/", *OPENAI_INPUTS) if _INPUTS[one] in body]
+            path = takers[0] if takers else path
         field = _INPUTS[path]
         if not isinstance(body, dict) or field not in body:
             problem = "Failed to deserialize the JSON body into the target type"

@@ -113,11 +113,20 @@ class Api:
             return 200, self._metrics()
         if path == "/server_info?config_format=json" and _shows_its_config():
             return 200, self._server_info()
+        if method == "POST" and path == "/invocations":
+            return self._invoke(body)
         if method == "POST" and path in self._routes:
             return self._run_model(path, body)
         if method == "POST" and path in _INPUTS:
             return 404, {"detail": refusal("Not Found")}
         return 404, {"detail": f"Not Found: {limitation(f'answer {method} {path}')}"}
+
+    def _invoke(self, body: Any) -> Reply:
+        """SageMaker's route, which takes any request that another route would."""
+        for path in self._routes:
+            if isinstance(body, dict) and _INPUTS[path] in body:
+                return self._run_model(path, body)
+        return _error(400, refusal("Cannot find suitable handler for request."))
 
     def _is_authorized(self, headers: Any) -> bool:
         if not self._keys:

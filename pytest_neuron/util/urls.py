@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from urllib.parse import urlsplit
+from dataclasses import dataclass
+from urllib.parse import unquote, urlsplit
 
 from pytest_neuron.errors import InputError
 
@@ -13,16 +14,46 @@ _ENDPOINT_NAME = re.compile(r"[A-Za-z0-9](?:[A-Za-z0-9-]{0,61}[A-Za-z0-9])?")
 _EXPECTED = "give one such as http://host:8000, https://host or sagemaker://ENDPOINT"
 
 
+@dataclass(frozen=True)
+class HostedAddress:
+    """The parts of sagemaker://ENDPOINT/COMPONENT?model=NAME."""
+
+    endpoint: str
+    component: str
+    # The hosted models that may stand for the spec's, each by its name or its data's URL.
+    models: tuple[str, ...]
+
+    @property
+    def url(self) -> str:
+        """Without the models."""
+        return f"{SAGEMAKER}{self.endpoint}/{self.component}".rstrip("/")
+
+
+def hosted_address(url: str) -> HostedAddress:
+    path, _, query = url[len(SAGEMAKER) :].partition("?")
+    endpoint, has_component, component = path.rstrip("/").partition("/")
+    names = [endpoint, component] if has_component else [endpoint]
+    if not all(map(_ENDPOINT_NAME.fullmatch, names)):
+        raise InputError(
+            "the name of a SageMaker endpoint or component has up to 63 letters, digits and hyphens"
+        )
+    models = []
+    for pair in query.split("&") if query else ():
+        key, _, model = pair.partition("=")
+        if key != "model" or not model:
+            raise InputError("after its ?, a sagemaker:// URL takes only model=NAME")
+        models.append(unquote(model))
+    return HostedAddress(endpoint, component, tuple(models))
+
+
 def parse_url(given: object) -> str:
     """The URL to which a server's paths are added. Errors don't repeat it: it may hold a secret."""
     if not isinstance(given, str) or not given.strip():
         raise InputError(f"the URL is empty, or is no text; {_EXPECTED}")
     text = given.strip()
     if text.lower().startswith(SAGEMAKER):
-        name = text[len(SAGEMAKER) :].rstrip("/")
-        if not _ENDPOINT_NAME.fullmatch(name):
-            raise InputError("a SageMaker endpoint's name has up to 63 letters, digits and hyphens")
-        return SAGEMAKER + name
+        query = text.partition("?")[2]
+        return f"{hosted_address(text).url}?{query}".removesuffix("?")
     if "://" not in text:
         text = f"http://{text}"
     try:

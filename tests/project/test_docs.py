@@ -29,6 +29,7 @@ EXAMPLES = {
     "manifests.md": 1,
     "marking-tests.md": 3,
     "references.md": 1,
+    "sagemaker.md": 1,
     "sharing-servers.md": 2,
     "simulator.md": 1,
     "tgi.md": 1,

@@ -140,7 +140,8 @@ def test_https_is_verified(attach, behind_tls, monkeypatch):
         ("http://host:port", "no scheme, host and port"),
         ("https://me:hunter2@host", "give a token as api_key="),
         ("sagemaker://my_endpoint", "letters, digits and hyphens"),
-        ("sagemaker://endpoint", "only TorchServe(...)"),
+        ("sagemaker://endpoint/a/b", "letters, digits and hyphens"),
+        ("sagemaker://endpoint?token=hunter2", "takes only model=NAME"),
     ],
 )
 def test_a_bad_url_is_refused_and_not_repeated(url, problem):

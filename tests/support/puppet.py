@@ -31,7 +31,7 @@ def misbehaving(route, how):
             return 200, {"pid": os.getpid(), "host": socket.gethostname(), "lnc": lnc, "how": how}
         if path == "/die":
             os._exit(7)
-        if path == "/secret":
+        if path == "/secret" or body == {"tell": "secret"}:
             line = f"my key is {os.environ['VLLM_API_KEY']}"
             standin.say(line)
             return 200, line

@@ -1,20 +1,32 @@
-"""A loopback stand-in for the five AWS calls that attaching makes. Real boto3 talks to it."""
+"""A loopback stand-in for the AWS calls that attaching makes. Real boto3 talks to it."""
 
 import contextlib
 import json
 import os
 import re
+import struct
 import threading
 import time
+import zlib
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import boto3
 import pytest
 import requests
+from botocore.retries.standard import ExponentialBackoff
+
+from pytest_neuron.runtimes.sagemaker import workload
 
 NAME = "staging"
+COMPONENT = "chat"
 ARCHIVE = "s3://models/ranker-v2/model.tar.gz"
 _PAGE = 40
+THROTTLED = ("ThrottlingException", "Rate exceeded")
+EXPIRED = ("ExpiredTokenException", "The security token included in the request is expired")
+_INVOCATIONS = {
+    f"/endpoints/{NAME}/invocations": "InvokeEndpoint",
+    f"/endpoints/{NAME}/invocations-response-stream": "InvokeEndpointWithResponseStream",
+}
 
 
 class Refusal(Exception):
@@ -30,10 +42,26 @@ class SageMaker(ThreadingHTTPServer):
         self.container = None
         self.calls = []
         self.denied = set()
+        # By the call's name: an iterator of the refusals that its next tries get.
+        self.refusals = {}
         self.created = self.changed = time.time() - 1
         # One for each DescribeEndpoint. The last one stays.
         self.statuses = ["InService"]
         self.failure_reason = None
+        # The config that is being deployed while it is Updating, and the one that it then has.
+        self.pending_config = None
+        self.config = "config"
+        self.model = {
+            "Image": "pytorch-inference-neuronx:2.1",
+            "ModelDataUrl": ARCHIVE,
+            "Environment": {"HF_TOKEN": "endpoint-secret"},
+        }
+        # The containers of further models, by name.
+        self.other_models = {}
+        # What DescribeInferenceComponent adds. With it, the variant has no model of its own.
+        self.component = None
+        # Makes a stream's events from the pieces of the container's reply.
+        self.events_of = parts_of
         self.instances = 1
         self.variant = {"InstanceType": "ml.inf2.48xlarge"}
         # So many readings of the log find no group yet.
@@ -65,8 +93,9 @@ class SageMaker(ThreadingHTTPServer):
             monkeypatch.setenv(name, value)
         monkeypatch.setattr(boto3, "DEFAULT_SESSION", None)
 
-    def host(self, server):
+    def host(self, server, **variables):
         """Puts a running container in service, now."""
+        self.model["Environment"] |= variables
         self.container = server.url
         self._live_log = lambda: server.logs
         self.changed = time.time()
@@ -84,8 +113,11 @@ class SageMaker(ThreadingHTTPServer):
             raise Refusal("MissingAuthenticationTokenException", "it is not signed", 403)
         if call in self.denied:
             raise Refusal("AccessDeniedException", f"not authorized to perform {call}")
-        if call == "InvokeEndpoint":
-            return self._invoke(headers, body)
+        refusal = next(self.refusals.get(call, iter(())), None)
+        if refusal:
+            raise Refusal(*refusal)
+        if call in _INVOCATIONS.values():
+            return self._invoke(headers, body, is_streamed=call != "InvokeEndpoint")
         with self._lock:
             return 200, {}, getattr(self, call)(**json.loads(body))
 
@@ -93,22 +125,37 @@ class SageMaker(ThreadingHTTPServer):
         if EndpointName != NAME:
             raise Refusal("ValidationException", f'Could not find endpoint "{EndpointName}".')
         status = self.statuses.pop(0) if len(self.statuses) > 1 else self.statuses[0]
-        endpoint = {"EndpointStatus": status, "EndpointConfigName": "config"}
+        endpoint = {"EndpointStatus": status, "EndpointConfigName": self.config}
         endpoint |= {"CreationTime": self.created, "LastModifiedTime": self.changed}
         if status == "InService":
             variant = {"VariantName": "AllTraffic", "CurrentInstanceCount": self.instances}
             endpoint["ProductionVariants"] = [variant]
-        if status == "Failed":
+        if status == "Updating" and self.pending_config:
+            endpoint["PendingDeploymentSummary"] = {"EndpointConfigName": self.pending_config}
+        if status in ("Failed", "InService") and self.failure_reason:
             endpoint["FailureReason"] = self.failure_reason
         return endpoint
 
     def DescribeEndpointConfig(self, EndpointConfigName):
         variant = {"VariantName": "AllTraffic", "ModelName": "ranker", **self.variant}
+        if self.component is not None:
+            del variant["ModelName"]
         return {"ProductionVariants": [variant | {"InitialInstanceCount": self.instances}]}
 
     def DescribeModel(self, ModelName):
-        container = {"Image": "pytorch-inference-neuronx:2.1", "ModelDataUrl": ARCHIVE}
-        return {"PrimaryContainer": container | {"Environment": {"HF_TOKEN": "endpoint-secret"}}}
+        return {"PrimaryContainer": self.other_models.get(ModelName, self.model)}
+
+    def DescribeInferenceComponent(self, InferenceComponentName):
+        if self.component is None or InferenceComponentName != COMPONENT:
+            raise Refusal("ValidationException", "Could not find inference component")
+        return {
+            "InferenceComponentStatus": "InService",
+            "Specification": {"ModelName": "ranker"},
+            "RuntimeConfig": {"CurrentCopyCount": self.instances},
+            "CreationTime": self.created,
+            "LastModifiedTime": self.changed,
+            **self.component,
+        }
 
     def FilterLogEvents(
         self,
@@ -119,8 +166,11 @@ class SageMaker(ThreadingHTTPServer):
         filterPattern="",
         nextToken=None,
     ):
+        group = f"Endpoints/{NAME}"
+        if self.component is not None:
+            group = f"InferenceComponents/{COMPONENT}"
         self.late_readings -= 1
-        if self.late_readings >= 0 or logGroupName != f"/aws/sagemaker/Endpoints/{NAME}":
+        if self.late_readings >= 0 or logGroupName != f"/aws/sagemaker/{group}":
             raise Refusal("ResourceNotFoundException", "The specified log group does not exist.")
         if nextToken is None:
             whole_lines = self._live_log().split("\n")[:-1]
@@ -141,42 +191,90 @@ class SageMaker(ThreadingHTTPServer):
             page["nextToken"] = str(end)
         return page
 
-    def _invoke(self, headers, body):
+    def _invoke(self, headers, body, is_streamed):
+        component = None if self.component is None else COMPONENT
+        if headers.get("X-Amzn-SageMaker-Inference-Component") != component:
+            raise Refusal("ValidationError", "the Inference Component Name header is wrong")
         if self.container is None:
             raise Refusal("ServiceUnavailable", "no instance answers", 503)
         passed = {name: headers[name] for name in ("Content-Type", "Accept")}
-        reply = requests.post(f"{self.container}/invocations", body, headers=passed, timeout=60)
+        url = f"{self.container}/invocations"
+        reply = requests.post(url, body, headers=passed, timeout=60, stream=True)
         if not reply.ok:
             original = {"OriginalStatusCode": reply.status_code, "OriginalMessage": reply.text}
             raise Refusal("ModelError", "Received server error from primary", 424, **original)
-        return 200, {"Content-Type": reply.headers.get("Content-Type", "")}, reply.content
+        content_type = reply.headers.get("Content-Type", "")
+        if is_streamed:
+            return 200, {"X-Amzn-SageMaker-Content-Type": content_type}, self._stream(reply)
+        return 200, {"Content-Type": content_type}, reply.content
+
+    def _stream(self, reply):
+        with reply:
+            yield from self.events_of(iter(lambda: reply.raw.read1(1 << 16), b""))
+
+
+def parts_of(pieces):
+    """SageMaker cuts a reply where it likes, so each piece is cut in two."""
+    for piece in pieces:
+        half = len(piece) // 2
+        for part in (piece[:half], piece[half:]):
+            yield event(part, {":message-type": "event", ":event-type": "PayloadPart"})
+
+
+def event(payload, headers):
+    """One message in AWS's encoding of event streams."""
+    head = b""
+    for name, value in headers.items():
+        head += struct.pack(f">B{len(name)}sBH", len(name), name.encode(), 7, len(value))
+        head += value.encode()
+    message = struct.pack(">II", len(head) + len(payload) + 16, len(head))
+    message += struct.pack(">I", zlib.crc32(message)) + head + payload
+    return message + struct.pack(">I", zlib.crc32(message))
 
 
 @pytest.fixture(name="sagemaker")
 def sagemaker_fixture(monkeypatch):
     with contextlib.closing(SageMaker()) as stand_in:
         stand_in.point_boto3_here(monkeypatch)
+        monkeypatch.setattr(workload, "_LOOK_EVERY", 0.05)
+        # botocore decides whether to retry as ever, and doesn't pause.
+        monkeypatch.setattr(ExponentialBackoff, "delay_amount", lambda self, context: 0.001)
         yield stand_in
 
 
 class _Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def handle(self):
+        with contextlib.suppress(ConnectionError):  # a client may leave
+            super().handle()
+
     def do_POST(self):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         call = self.headers.get("X-Amz-Target", "").rpartition(".")[2]
-        if self.path == f"/endpoints/{NAME}/invocations":
-            call = "InvokeEndpoint"
+        call = _INVOCATIONS.get(self.path, call)
         try:
             status, headers, answer = self.server.answer(call, self.headers, body)
         except Refusal as refusal:
             status, headers, answer = refusal.answer
             answer["__type"] = headers["x-amzn-ErrorType"]
-        if not isinstance(answer, bytes):
+        if isinstance(answer, dict):
             answer = json.dumps(answer).encode()
         self.send_response(status)
-        for name, value in {**headers, "Content-Length": len(answer)}.items():
+        for name, value in headers.items():
             self.send_header(name, value)
+        if isinstance(answer, bytes):
+            self.send_header("Content-Length", len(answer))
+            self.end_headers()
+            self.wfile.write(answer)
+            return
+        self.send_header("Transfer-Encoding", "chunked")
         self.end_headers()
-        self.wfile.write(answer)
+        with contextlib.closing(answer):
+            for message in answer:
+                self.wfile.write(b"%x\r\n%s\r\n" % (len(message), message))
+        self.wfile.write(b"0\r\n\r\n")
 
     def log_message(self, *args):
         pass

@@ -209,6 +209,22 @@ _WHEN_ATTACHED = (
     | _but("cores", body=_ITS_CORES)
     | _but("devices", body=_ITS_CORES)
 )
+_WHEN_HOSTED = (
+    _WHEN_ATTACHED
+    | _not("it ends behind SageMaker, where only its log shows that", "dies")
+    | _but(
+        "prints_a_secret",
+        body="said = server.post('/invocations', json={'tell': 'secret'}).text\n"
+        "print(said)\nraise RuntimeError(said)",
+    )
+    # Its instance type is known.
+    | _but("real", verdict=passes())
+    | _but("family", verdict=fails("runs on inf2"))
+)
+_AS_ITS_ENDPOINT = _not(
+    "its hardware is its endpoint's",
+    *("real", "family", "lnc", "cores", "devices", "too_many_cores", "too_many_devices"),
+)
 
 WAYS = {
     "marker": Way(_MARKER, is_shared=True),
@@ -268,6 +284,10 @@ WAYS = {
         unlike_the_rest=_WHEN_KEPT | _but("healthy", verdict=passes("reused")),
     ),
     "attached": Way(_MARKER, "attached", is_shared=True, unlike_the_rest=_WHEN_ATTACHED),
+    "endpoint": Way(_MARKER, "in_an_endpoint", is_shared=True, unlike_the_rest=_WHEN_HOSTED),
+    "inference_component": Way(
+        _MARKER, "in_a_component", unlike_the_rest=_WHEN_HOSTED | _AS_ITS_ENDPOINT
+    ),
     "own_process": Way(
         """
         @pytest.mark.neuron(own_process=True)

@@ -21,6 +21,7 @@ QUICK = {
     ("jobs_model", "error_in_a_200"),
     ("kept", "another_model"),
     ("attached", "real"),
+    ("inference_component", "another_model"),
     ("own_process", "devices"),
     ("job", "leaks_a_core"),
 }

@@ -39,7 +39,7 @@ RUNTIMES = {
     "KubernetesRuntime": ("pod", "pod_under_dra"),
     "AttachRuntime": ("attached",),
     "MirrorRuntime": ("kept", "kept_by_an_earlier_run"),
-    "SageMakerRuntime": NoRow("it attaches, and only TorchServe: serving/test_sagemaker.py"),
+    "SageMakerRuntime": ("endpoint", "inference_component"),
 }
 SPECS = {
     "VLLM": ("marker",),
@@ -53,7 +53,7 @@ SPECS = {
 }
 OPTIONS = {
     "runtime": ("launch", "docker", "pod"),
-    "attach": ("attached",),
+    "attach": ("attached", "endpoint", "inference_component"),
     "keep": ("kept", "kept_by_an_earlier_run"),
     "worker_cores": NoRow("it leases cores for pytest itself, and starts nothing"),
     "update_references": NoRow("it changes what one assertion does, and starts nothing"),

@@ -12,6 +12,7 @@ from support import puppet
 from support.cluster import NAMESPACE, WITH_NODES
 from support.images import PACKAGE, SYSTEM_PYTHON
 from support.keepers import stop_keepers
+from support.sagemaker import COMPONENT, NAME
 from support.trees import make_tree
 from verdicts.table import BLIND
 
@@ -154,12 +155,24 @@ class Trial:
         self._runs.pytester.runpytest(*self._flags, *self._case.flags)
 
     def attached(self):
+        self._flags.append(f"--neuron-attach=vllm={self._start_elsewhere().url}")
+
+    def in_an_endpoint(self, path=""):
+        sagemaker = self._request.getfixturevalue("sagemaker")
+        model = puppet.OTHER_MODEL if self._case.misbehave == "other-model" else MODEL
+        sagemaker.host(self._start_elsewhere(), SM_ON_MODEL=model, VLLM_API_KEY=SECRET)
+        self._flags.append(f"--neuron-attach=vllm=sagemaker://{NAME}{path}")
+
+    def in_a_component(self):
+        self._request.getfixturevalue("sagemaker").component = {}
+        self.in_an_endpoint(f"/{COMPONENT}")
+
+    def _start_elsewhere(self):
         self._choose_host()
         command = [_install_puppet(self._folder), "serve", MODEL, "--no-enable-prefix-caching"]
         command += ["--host={host}", "--port={port}"]
         spec = HTTPServer(command, cores=1, env=self._env | {"VLLM_API_KEY": SECRET})
-        staging = self._request.getfixturevalue("harness").launch(spec)
-        self._flags.append(f"--neuron-attach=vllm={staging.url}")
+        return self._request.getfixturevalue("harness").launch(spec)
 
     def in_docker(self):
         self._choose_host()

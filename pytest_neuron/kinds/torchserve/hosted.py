@@ -8,17 +8,16 @@ from typing import Any
 
 from pytest_neuron.core.launch import Launch
 from pytest_neuron.core.readiness import Failure, NotReady, Obstacle
-from pytest_neuron.errors import NoEvidence, RequestError, hide_expected
-from pytest_neuron.kinds.attached import AttachedKind
+from pytest_neuron.errors import NoEvidence, hide_expected
+from pytest_neuron.kinds.hosted.kind import HostedKind
 from pytest_neuron.kinds.torchserve.attached import is_folder
-from pytest_neuron.kinds.torchserve.config import file_name
 from pytest_neuron.kinds.torchserve.fields import TorchServeFields
 from pytest_neuron.kinds.torchserve.predictions import PredictionClient
-from pytest_neuron.kinds.torchserve.sagemaker import MODEL_FOLDER
-from pytest_neuron.kinds.torchserve.workers import PHRASES, WorkerHistory, common_value
+from pytest_neuron.kinds.torchserve.sagemaker import MODEL_FOLDER, set_variables
+from pytest_neuron.kinds.torchserve.workers import PHRASES, WorkerHistory
 from pytest_neuron.probes.access import ServerAccess
-from pytest_neuron.probes.evidence import Reading, Source
-from pytest_neuron.probes.hosting import HostedModel, HostedWorkload, Hosting
+from pytest_neuron.probes.evidence import Reading, Source, common_value
+from pytest_neuron.probes.hosting import INVOCATIONS, Hosting
 
 __tracebackhide__ = hide_expected
 
@@ -27,7 +26,7 @@ _ANY_MODEL = ("model", MODEL_FOLDER)
 _SETTINGS = ("batch_size", "workers")
 
 
-class HostedTorchServe(AttachedKind[TorchServeFields]):
+class HostedTorchServe(HostedKind[TorchServeFields]):
     """Tests an endpoint. Only /invocations can be called, so all other facts are from the log."""
 
     flavor = "sagemaker"
@@ -37,24 +36,11 @@ class HostedTorchServe(AttachedKind[TorchServeFields]):
         super().__init__(spec, launch, access)
         # By instance, since each has workers of the same numbers.
         self._workers: dict[str, WorkerHistory] = defaultdict(WorkerHistory)
-        self._models: tuple[HostedModel, ...] = ()
-        self.model_client = PredictionClient(self.client, lambda: "/invocations", _need_a_request)
+        self.model_client = PredictionClient(self.client, lambda: INVOCATIONS, _need_a_request)
 
-    def _usual_load_timeout(self) -> float:
-        """The run's own limit, since SageMaker says when an endpoint is on its way."""
-        return self.launch.load_timeout
-
-    def instance_types(self) -> tuple[str, ...]:
-        try:
-            return self._hosted.instance_types
-        except RequestError:
-            return ()  # it was never reached
-
-    @property
-    def _hosted(self) -> HostedWorkload:
-        workload = self.access.workload
-        assert isinstance(workload, HostedWorkload)
-        return workload
+    def configure(self) -> None:
+        super().configure()
+        set_variables(self.spec, self.launch)
 
     def failure_in(self, lines: str) -> Failure | None:
         workers = self._workers[self.log.origin]
@@ -64,15 +50,7 @@ class HostedTorchServe(AttachedKind[TorchServeFields]):
             return Failure(f"{crash_loop} on {self.log.origin}")
         return None
 
-    def ready(self) -> NotReady | None:
-        try:
-            hosting = self._hosted.look()
-        except RequestError as error:
-            return NotReady(str(error))
-        self._models = hosting.models
-        self.served = ", ".join(model.source or model.name for model in hosting.models) or None
-        if not hosting.is_in_service:
-            return NotReady(f"its status is {hosting.status}")
+    def _ready_in_service(self, hosting: Hosting) -> NotReady | None:
         if self.log.unavailable:
             return None
         with self.log.paused():
@@ -89,23 +67,17 @@ class HostedTorchServe(AttachedKind[TorchServeFields]):
             if workers.loaded and workers.loaded == workers.seen:
                 loaded += 1
         if hosting.log_may_lag and loaded < max(hosting.instance_count, 1):
-            return NotReady("its log shows no load yet", Obstacle.WORKERS_MISSING)
+            return NotReady(self.log.lag or "its log shows no load yet", Obstacle.WORKERS_MISSING)
         return None
 
     def other_model(self) -> str | None:
         wanted = str(self.spec.model).rstrip("/")
-        if wanted in _ANY_MODEL:
-            return None
-        way_out = "make its S3 URL or its SageMaker model's name the spec's model, or 'model'"
-        if not self._models:
-            raise NoEvidence("SageMaker doesn't say which model it has; make 'model' the spec's")
+        # A hosted model that the URL names stands for any of the spec's but another in S3.
+        if wanted in _ANY_MODEL or (self._address.models and not wanted.startswith("s3://")):
+            return self._other_than_the_url_s()
         if is_folder(self.spec):
-            raise NoEvidence(f"{self.served} can't be compared with {wanted}; {way_out}")
-        for model in self._models:
-            if wanted not in (model.name, model.source.rstrip("/"), file_name(model.source)):
-                serves = f"{model.source} as {model.name}"
-                return f"it serves {serves}, and the spec's model is {wanted} (DescribeModel)"
-        return None
+            raise self._cannot_compare(wanted)
+        return self._other_than_the_url_s() or self._other_than([wanted], "the spec's")
 
     def sources(self) -> list[Source]:
         recent = "the workers' loads in the last hour of the log"
@@ -141,7 +113,7 @@ class HostedTorchServe(AttachedKind[TorchServeFields]):
         counts: dict[str, int | None] = {}
         size_proofs = []
         count_proofs = []
-        for instance in self._all_instances():
+        for instance in self._look_at_every_instance().instances:
             workers = workers_of(instance)
             with self.log.paused():
                 if not workers.loaded or workers.loaded != workers.seen:
@@ -154,18 +126,6 @@ class HostedTorchServe(AttachedKind[TorchServeFields]):
             "batch_size": (common_value(sizes), "; ".join(size_proofs)),
             "workers": (common_value(counts), "; ".join(count_proofs)),
         }
-
-    def _all_instances(self) -> tuple[str, ...]:
-        try:
-            hosting = self._hosted.look()
-        except (Failure, RequestError) as error:
-            raise NoEvidence(f"the endpoint can't be read: {error}") from None
-        if self.log.unavailable:
-            raise NoEvidence(self.log.unavailable)
-        wanted = max(hosting.instance_count, 1)
-        if len(hosting.instances) < wanted:
-            raise NoEvidence(f"{len(hosting.instances)} of {wanted} instances have logged lately")
-        return hosting.instances
 
     def measure_batch_size(self, **request: Any) -> tuple[int, str]:
         raise NoEvidence("batches aren't measured on SageMaker; assert_batch_size reads the log")

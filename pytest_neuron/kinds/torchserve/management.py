@@ -10,10 +10,9 @@ from urllib.parse import quote, urlencode
 
 from pytest_neuron.core.readiness import Failure
 from pytest_neuron.errors import NeuronError
-from pytest_neuron.kinds.torchserve.workers import common_value
 from pytest_neuron.probes.access import ServerAccess
 from pytest_neuron.probes.client import PROBE_TIMEOUT, Client, Reply
-from pytest_neuron.probes.evidence import Reading, Source
+from pytest_neuron.probes.evidence import Reading, Source, common_value
 from pytest_neuron.probes.replies.text import excerpt
 
 _PAGE_SIZE = 100

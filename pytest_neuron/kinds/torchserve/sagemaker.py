@@ -32,7 +32,19 @@ def plan(spec: TorchServeFields, launch: Launch) -> Plan:
     words = [*(spec.command or ["serve"]), *spec.args]
     launch.command = [launch.seen(str(word)) for word in words]
     launch.keep_entrypoint = True
+    set_variables(spec, launch)
+    return Plan(
+        wanted,
+        port,
+        management_port=port,
+        name="model",
+        workers=_workers(launch),
+        batch_size=flags.number(launch.variable("SAGEMAKER_TS_BATCH_SIZE")),
+    )
 
+
+def set_variables(spec: TorchServeFields, launch: Launch) -> None:
+    """Give the toolkit the spec's settings."""
     if spec.workers:
         launch.env[_DEFAULT_WORKERS] = str(spec.workers)
     elif spec.pin_workers:
@@ -43,14 +55,6 @@ def plan(spec: TorchServeFields, launch: Launch) -> Plan:
         launch.env["SAGEMAKER_TS_BATCH_SIZE"] = str(spec.batch_size)
     if spec.workers and _has_per_model_settings(launch):
         _set_workers(launch, spec.workers)
-    return Plan(
-        wanted,
-        port,
-        management_port=port,
-        name="model",
-        workers=_workers(launch),
-        batch_size=flags.number(launch.variable("SAGEMAKER_TS_BATCH_SIZE")),
-    )
 
 
 def _stage_model(spec: TorchServeFields, launch: Launch) -> str:

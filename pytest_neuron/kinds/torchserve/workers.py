@@ -77,13 +77,3 @@ class WorkerHistory:
             if failures >= 2:
                 return f"is in a crash loop: worker {worker} failed to load twice"
         return None
-
-
-def common_value(values: dict[str, int | None]) -> int | str | None:
-    """The value that all models or instances share. If they differ, a text that is no number."""
-    distinct = set(values.values())
-    if None in distinct:
-        return None
-    if len(distinct) == 1:
-        return distinct.pop()
-    return ", ".join(f"{value} in {name}" for name, value in values.items())

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from pytest_neuron.errors import InputError
@@ -110,6 +110,16 @@ def _read_config(path: Path) -> list[str]:
     return words
 
 
+def settings_in(words: Sequence[str]) -> dict[str, int | str]:
+    """The settings that these arguments ask for."""
+    asked: dict[str, int | str] = {}
+    for name, names in FLAGS.items():
+        value = flags.value_of(words, *names)
+        if value:
+            asked[name] = flags.number(value) or value
+    return asked
+
+
 def degree_in(words: Sequence[str]) -> int | None:
     """The tensor-parallel degree."""
     return flags.number_of(words, *FLAGS["tensor_parallel"])
@@ -122,7 +132,7 @@ def replicas_in(words: Sequence[str]) -> int:
     return data_parallel * pipeline_parallel
 
 
-def from_variables(env: dict[str, str | None]) -> list[str]:
+def from_variables(env: Mapping[str, str | None]) -> list[str]:
     """What optimum-neuron's entrypoint makes of SM_ON_* variables. An empty one is a switch."""
     words = []
     for name, value in env.items():

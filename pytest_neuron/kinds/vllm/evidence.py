@@ -20,6 +20,13 @@ from pytest_neuron.probes.evidence import (
     normalise,
 )
 
+TERMINAL_LINE = re.compile(
+    r"EngineCore (?:failed to start|encountered a fatal error)\.|WorkerProc failed to start\."
+    r"|Engine core initialization failed|Engine core proc \S+ died unexpectedly"
+    r"|engine core exited unexpectedly"
+)
+# Each line that `optimum_sources` reads has one of these.
+OPTIMUM_PHRASES = ("cached configuration is available", "non-default args")
 # The first /server_info collects details of the system, which takes a quarter of a minute.
 _SERVER_INFO_TIMEOUT = 120
 _TRACED = r"HLO(?: for|:) token_generation_model\b.{0,200}?torch\.Size\(\[([0-9]{1,9}), 1\]\)"

@@ -23,6 +23,7 @@ from pytest_neuron.kinds.language_model import (
     Parallelism,
 )
 from pytest_neuron.kinds.vllm import arguments, buckets, builds, evidence
+from pytest_neuron.kinds.vllm.hosted import HostedVLLM
 from pytest_neuron.kinds.vllm.launch import VLLMLaunch
 from pytest_neuron.probes.access import ServerAccess
 from pytest_neuron.probes.batches import vllm_gauges
@@ -30,6 +31,7 @@ from pytest_neuron.probes.client import Reply
 from pytest_neuron.probes.evidence import Reading, Source, cache_source, config_file, normalise
 from pytest_neuron.probes.model_client import ModelClient
 from pytest_neuron.probes.openai_api import OpenAIApi
+from pytest_neuron.util.urls import SAGEMAKER
 
 _ECHOED_CAP = re.compile(r"non-default args: .{0,20000}?'max_num_seqs': ([0-9]{1,9})")
 
@@ -37,11 +39,7 @@ _ECHOED_CAP = re.compile(r"non-default args: .{0,20000}?'max_num_seqs': ([0-9]{1
 class VLLMKind(LanguageModelKind):
     """vLLM's OpenAI-compatible server."""
 
-    terminal_line = re.compile(
-        r"EngineCore (?:failed to start|encountered a fatal error)\.|WorkerProc failed to start\."
-        r"|Engine core initialization failed|Engine core proc \S+ died unexpectedly"
-        r"|engine core exited unexpectedly"
-    )
+    terminal_line = evidence.TERMINAL_LINE
     last_line_of_a_start = re.compile(r"Starting vLLM (?:API )?server|Application startup complete")
     phase_marks: ClassVar[PhaseMarks] = {"loading": ("Initializing a V1 LLM engine",)}
     names_its_model_in = "`root` in GET /v1/models"
@@ -58,7 +56,7 @@ class VLLMKind(LanguageModelKind):
 
     @classmethod
     def for_url(cls, url: str) -> type[ServerKind[Any]]:
-        return AttachedVLLM.for_url(url)
+        return HostedVLLM if url.startswith(SAGEMAKER) else AttachedVLLM
 
     def configure(self) -> None:
         self.flavor = self.spec.flavor or self._find_flavor()
@@ -122,12 +120,7 @@ class VLLMKind(LanguageModelKind):
         }
 
     def asked(self) -> dict[str, Any]:
-        asked = {}
-        for name, names in arguments.FLAGS.items():
-            value = flags.value_of(self._words, *names)
-            if value:
-                asked[name] = flags.number(value) or value
-        return asked
+        return arguments.settings_in(self._words)
 
     def ready(self) -> NotReady | None:
         health = self.client.probe("/health")

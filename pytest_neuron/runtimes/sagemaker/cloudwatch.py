@@ -9,8 +9,9 @@ from typing import Any
 
 from pytest_neuron.core.log import Log
 from pytest_neuron.errors import NoEvidence
-from pytest_neuron.runtimes.sagemaker.clients import AWS_ERRORS, code_of, may_pass
-from pytest_neuron.runtimes.sagemaker.description import EndpointState
+from pytest_neuron.runtimes.sagemaker.clients import AWS_ERRORS, code_of, explain, may_pass
+from pytest_neuron.runtimes.sagemaker.description import IN_SERVICE, EndpointState
+from pytest_neuron.util.urls import HostedAddress
 
 # How much of the past is copied. No start may take longer.
 _LOOK_BACK = 3600.0
@@ -29,10 +30,14 @@ class TooLong(Exception):
 class CloudWatchLog:
     """Writes only the lines of instances that run now, or an old crash would fail a new one."""
 
-    def __init__(self, logs: Any, endpoint: str, log: Log) -> None:
+    def __init__(self, logs: Any, address: HostedAddress, log: Log) -> None:
         self.instances: tuple[str, ...] = ()
+        self.is_from_the_start = False
         self._logs = logs
-        self._group = f"/aws/sagemaker/Endpoints/{endpoint}"
+        self._is_a_component = bool(address.component)
+        self._group = f"/aws/sagemaker/Endpoints/{address.endpoint}"
+        if address.component:
+            self._group = f"/aws/sagemaker/InferenceComponents/{address.component}"
         self._log = log
         self._read_up_to: float | None = None
         # The ids of the events that the next reading may give again.
@@ -45,16 +50,21 @@ class CloudWatchLog:
         if self._log.unavailable:
             return
         now = time.time()
+        start = self._start_of_reading(state, now)
         try:
-            events = self._events(self._start_of_reading(state, now), now)
+            events = self._events(start, now)
         except TooLong:
             self._log.note_loss("CloudWatch has more of it than can be read in time")
             self._read_up_to = now + _OVERLAP
             return
         except AWS_ERRORS as error:
-            if not may_pass(error):
+            if may_pass(error):
+                self._log.lag = f"its log can't be read just now: {explain(error)}"
+            else:
                 self._log.make_unavailable(f"its log can't be read from CloudWatch: {error}")
             return
+        self._log.lag = None
+        self.is_from_the_start |= start == state.created
         self._read_up_to = now
         self._keep(event for event in events if event["eventId"] not in self._known)
         self._known = {event["eventId"] for event in events}
@@ -74,7 +84,7 @@ class CloudWatchLog:
         except TooLong:
             raise NoEvidence(f"it can't be searched in {_LONGEST_READING:g} s") from None
         except AWS_ERRORS as error:
-            raise NoEvidence(str(error)) from None
+            raise NoEvidence(explain(error)) from None
         return self._log.redact(_text_of(events))
 
     def _start_of_reading(self, state: EndpointState, now: float) -> float:
@@ -110,8 +120,10 @@ class CloudWatchLog:
 
     def _keep(self, events: Iterable[Event]) -> None:
         for event in events:
-            # A stream's name begins VARIANT/INSTANCE-ID.
-            instance = "/".join(event["logStreamName"].split("/")[:2])
+            # Each copy of a component has a stream. An endpoint's begin VARIANT/INSTANCE-ID.
+            instance = event["logStreamName"]
+            if not self._is_a_component:
+                instance = "/".join(instance.split("/")[:2])
             self._unwritten[instance].append(event)
             heard = max(self._last_heard.get(instance, 0), event["timestamp"] / 1000)
             self._last_heard[instance] = heard
@@ -121,14 +133,14 @@ class CloudWatchLog:
     ) -> tuple[str, ...]:
         """The instances that logged last. No API lists them, but SageMaker pings each one."""
         latest_first = sorted(self._last_heard, key=self._last_heard.__getitem__, reverse=True)
-        if state.status == "InService":
+        if state.status == IN_SERVICE:
             # Those of before an update may have logged last, while the new ones' lines are late.
             latest_first = [one for one in latest_first if self._last_heard[one] >= state.changed]
         if not counts:
             return tuple(latest_first[:1])
         current: list[str] = []
-        for variant, count in counts.items():
-            current += [one for one in latest_first if one.startswith(f"{variant}/")][:count]
+        for prefix, count in counts.items():
+            current += [one for one in latest_first if one.startswith(prefix)][:count]
         return tuple(sorted(current))
 
 

@@ -37,7 +37,8 @@ def run_benchmark(supervisor: Supervisor, name: str, load: Load, pace: Pace) -> 
     """Gives the result, and reports its record."""
     kind = supervisor.context.kind
     runner = _Runner(supervisor, kind.log.redact(name), pace)
-    return first_that_is_taken(kind.model_client, load, runner.measure)
+    with kind.client.timing():
+        return first_that_is_taken(kind.model_client, load, runner.measure)
 
 
 class _Runner:

@@ -1,0 +1,1 @@
+"""What the kinds have in common whose servers SageMaker hosts."""
