@@ -29,6 +29,7 @@ nav:
       - Test chat, embeddings or LoRA: docs/guides/embeddings-chat-lora.md
       - Use your own server: docs/guides/http-server.md
       - Test a running server: docs/guides/attach.md
+      - Test a SageMaker endpoint: docs/guides/sagemaker.md
       - Test a group of servers: docs/guides/groups.md
       - Test a compose file: docs/guides/compose.md
       - Test a Kubernetes manifest: docs/guides/manifests.md
