@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from pytest_neuron.core import evidence_files
 from pytest_neuron.core.allocator import Allocation, Portion, Tracker
 from pytest_neuron.core.commons import Commons
 from pytest_neuron.core.events import Reporter, SwapUsed, Warned
@@ -122,7 +123,7 @@ class Preparer:
     ) -> Supervisor:
         name = portion.holder
         spec._declare_secrets()
-        log = Log(folder / "server.log", redact)
+        log = Log(folder / evidence_files.LOG, redact)
         status = Status()
         launch.load_timeout = self.load_timeout_of(spec)
         kind_class = spec._kind_class

@@ -1,5 +1,6 @@
 """`pytest-neuron bundle`."""
 
+import io
 import json
 import os
 import re
@@ -10,9 +11,10 @@ import tarfile
 from pathlib import Path
 
 import pytest
-from support.reports import BATCH, FORMAT_1, fail, give_log
+from support.reports import BATCH, FORMAT_1, fail, give_log, slow_down, timings
 from support.trees import write
 
+from pytest_neuron import TGI
 from pytest_neuron.cli.main import main
 from pytest_neuron.gate.bundle import contents
 from pytest_neuron.gate.report import save
@@ -31,6 +33,11 @@ FIELDS = [
 ]
 
 
+@pytest.fixture(autouse=True)
+def _own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
 def bundled(source, capture):
     """The archive's files, without the launch's folder in their names, and what was printed."""
     capture.readouterr()
@@ -46,9 +53,8 @@ def bundled(source, capture):
 
 
 @pytest.fixture
-def log(new, tmp_path, monkeypatch):
+def log(new, tmp_path):
     """That of a failed run, whose report is run/new.json."""
-    monkeypatch.chdir(tmp_path)
     path = give_log(new, tmp_path / "run", "new")
     fail(new)
     save(tmp_path / "run/new.json", new)
@@ -146,8 +152,7 @@ def test_bad_input_is_refused(capsys, words, complaint):
     assert not list(Path().rglob("*.gz"))
 
 
-def test_an_earlier_release_s_gate_and_report_are_read(tmp_path, capsys, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def test_an_earlier_release_s_gate_and_report_are_read(capsys):
     for source in ("second-release", "report-first-release.json"):
         files, _ = bundled(FORMAT_1.with_name(source), capsys)
         assert "TODO: the run saved no command" in files["issue.md"]
@@ -236,3 +241,26 @@ def test_from_a_red_gate_to_a_reproduction_that_works(runs, capfd):
     assert "(drift)" in policy_free
     # Its test comes first, and the request is one whose answer changed.
     assert """"prompt": "It'"'"'s one""" in policy_free
+
+
+def test_a_slowdown_s_request_is_its_own_benchmark_s(harness_for, base, new, tmp_path, capsys):
+    harness = harness_for(report=tmp_path / "unused.json", keeps_every_log=True)
+    server = harness.launch(TGI("m"))
+    for prompt in ("timed", "another"):
+        server.benchmark(prompt, max_tokens=1, requests=1, warmup=0, headers={"X-Api-Key": "abc"})
+    server.post("/generate", data=io.BytesIO(b"a file"))
+    server.stop()
+    script = harness.supervisor.log.path.with_name("requests.sh").read_text()
+    assert "# Left out: a request for '/generate'" in script
+
+    work = harness.emitted("BenchmarkRan")[0].record["work"]
+    timings(base)["work"] = timings(new)["work"] = work
+    slow_down(new, 3)
+    give_log(new, tmp_path, "candidate").with_name("requests.sh").write_text(script)
+    write(next(tmp_path.glob("candidate-logs/*")), "serve.sh", "#!/bin/sh\nserve")
+    save(tmp_path / "baseline.json", base)
+    save(tmp_path / "candidate.json", new)
+    draft = bundled(tmp_path, capsys)[0]["issue.md"]
+    assert re.findall(r'(timed|another)"', draft) == ["timed"]
+    assert "-H 'X-Api-Key: ***'" in draft
+    assert "such requests, 1 at a time" in draft

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Mapping
 from http import HTTPStatus
 
 from pytest_neuron.core.events import BenchmarkRan, GoodputTaken
+from pytest_neuron.core.evidence_files import AFTER_A_BENCHMARK
 from pytest_neuron.core.records import BenchmarkRecord, WorkRecord
 from pytest_neuron.errors import BrokenOff, RequestError, WrongModel, hide_expected
 from pytest_neuron.probes.evidence import compiled_since
@@ -75,7 +76,9 @@ class _Runner:
         result.fell_behind = why_behind is not None
         self._warn(result, why_behind)
         compiled = compiled_since(self._kind.log, offset)
-        record = _record(result, tally, began, self._work(traffic, tally), compiled)
+        work = self._work(traffic, tally)
+        self._note_in_journal(traffic, work)
+        record = _record(result, tally, began, work, compiled)
         if traffic.is_text:
             record["tokens_per_second"] = result.tokens_per_second
         self._reporter.emit(BenchmarkRan(self._name, record, key))
@@ -111,6 +114,12 @@ class _Runner:
         if error:
             error.args = (self._kind.log.redact(str(error)),)
         return tally, generator.began, generator.lag.fell_behind
+
+    def _note_in_journal(self, traffic: Traffic, work: WorkRecord) -> None:
+        client = self._kind.client
+        if client.journal:
+            client.note("POST", traffic.requests[0].path, traffic.requests[0].options)
+            client.journal.note(f"{AFTER_A_BENCHMARK} {work['request_digest']}")
 
     def _warn_of_warmup(self, tally: Tally) -> None:
         if tally.failed:
