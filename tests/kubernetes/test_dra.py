@@ -6,7 +6,7 @@ from support.waiting import eventually
 
 from pytest_neuron import VLLM, HTTPServer, LoadError
 from pytest_neuron.cli.cluster import check_cluster
-from pytest_neuron.runtimes.kubernetes import pending, release
+from pytest_neuron.runtimes.kubernetes import pending
 from pytest_neuron.runtimes.kubernetes.manifest import PodManifest
 from pytest_neuron.runtimes.kubernetes.mechanisms import DRA, Request
 
@@ -28,35 +28,31 @@ def idle(cluster, **fields):
 
 
 @pytest.mark.cluster(dra=GRID)
-def test_two_devices_come_as_a_connected_four_and_a_leak_is_seen_beside_a_neighbour(
+def test_devices_come_connected_around_a_neighbour_and_a_leak_is_seen_beside_another(
     cluster, on_cluster, monkeypatch
 ):
-    monkeypatch.setattr(DRA, "lag", 0)
-    monkeypatch.setattr(release, "_PAUSE_FOR_ROOM", 0.1)
     harness = on_cluster(WITH_NODES, release_timeout=0)
     eventually(take(harness, cluster, 1))
     cluster.plant("leak")
+    with_only_the_role = on_cluster()
+    of_no_family = with_only_the_role.launch(idle(cluster, cores=3), wait=False)
     server = harness.launch(VLLM("org/model", image=cluster.vllm, flavor="nxdi", cores=8))
     assert server.lease.cores == tuple(range(16, 24))
     server.assert_cores_in_use()
+    pod = with_only_the_role.supervisor.status.workload
+    eventually(lambda: pod.grant)
+    # It asked for two devices, since one might have had only two cores.
+    assert (pod.grant.cores, pod.grant.spare) == ((8, 9, 10), (11, 12, 13, 14, 15))
+    of_no_family.stop(wait=False)
 
     # It waits for a device of the server's, so no probe can have all four.
     is_placed = take(harness, cluster, 7)
     harness.supervisor.status.workload.stop(1, 60)
     eventually(is_placed)
+    # The claim has been freed, or that pod would not have its device.
+    monkeypatch.setattr(DRA, "lag", 0)
     (leak,) = harness.end()
     assert f"cores 16-19 of {cluster.node} is still marked" in leak
-
-
-@pytest.mark.cluster(dra=GRID)
-def test_with_only_the_role_and_no_family_a_pod_still_gets_neighbours(cluster, on_cluster):
-    eventually(take(on_cluster(WITH_NODES), cluster, 1))
-    harness = on_cluster()
-    harness.launch(idle(cluster, cores=3), wait=False)
-    pod = harness.supervisor.status.workload
-    eventually(lambda: pod.grant)
-    # Two devices were asked for, since one might have had only two cores.
-    assert (pod.grant.cores, pod.grant.spare) == ((8, 9, 10), (11, 12, 13, 14, 15))
 
 
 @pytest.mark.cluster(dra=SMALL)

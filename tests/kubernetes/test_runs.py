@@ -110,8 +110,9 @@ def test_a_fixtures_pod_is_not_taken_for_one_of_the_tests_family(cluster, cluste
     result.stdout.fnmatch_lines(["*has family=trn1, but fixture server launched * earlier test*"])
 
 
-@pytest.mark.parametrize("claims", [0, pytest.param(2, marks=pytest.mark.cluster(dra=SMALL))])
-def test_the_cluster_cleans_up_after_a_run_that_was_killed(cluster, cluster_runs, claims):
+@pytest.mark.cluster(dra=SMALL)
+def test_the_cluster_cleans_up_after_a_run_that_was_killed(cluster, cluster_runs):
+    """Under DRA, where a run makes the most kinds of object."""
     cluster_runs.write(
         f"""
         from pytest_neuron.runtimes.kubernetes import anchor
@@ -132,7 +133,7 @@ def test_the_cluster_cleans_up_after_a_run_that_was_killed(cluster, cluster_runs
     eventually(lambda: any(pod.is_running for pod in cluster.pods()))
     eventually(lambda: cluster.made("jobs")[0]["spec"]["activeDeadlineSeconds"] > 8)
     assert len(cluster.pods()) == 2
-    eventually(lambda: len(cluster.claims()) == claims)
+    eventually(lambda: len(cluster.claims()) == 2)
     run.send_signal(signal.SIGKILL)
     resources = ("pods", "secrets", "resourceclaimtemplates", "jobs")
     eventually(lambda: not (any(map(cluster.made, resources)) or cluster.claims()), 120)
