@@ -418,7 +418,7 @@ def pods_of(*descriptions):
             "ownerReferences": [{"uid": process}],
             "annotations": {deadlock.FAMILY: "inf2", deadlock.TAKER: f"fixture {process}"},
         }
-        metadata["annotations"][deadlock.CORES] = cores
+        metadata["annotations"] |= {deadlock.CORES: cores, deadlock.POOL: Pool("inf2").key}
         spec = {}
         if verb == "holds":
             spec["nodeName"] = "node"
@@ -443,6 +443,11 @@ def test_of_the_holders_that_wait_in_vain_one_gives_up(pods, victims):
     found = {pod.name: deadlock.describe_deadlock(pod.name, pods, pool) for pod in pods}
     assert [name for name, text in found.items() if text] == victims
     assert all("fixture a holds 2 cores" in found[name] for name in victims)
+
+
+def test_pods_of_another_mechanism_are_in_no_deadlock_with_these():
+    pods = pods_of("a holds 2", "a wants 4")
+    assert deadlock.describe_deadlock("1", pods, Pool("inf2", cores=4, mechanism=DRA)) is None
 
 
 def read_log(tmp_path, *answers):

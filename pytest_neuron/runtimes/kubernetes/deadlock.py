@@ -11,6 +11,7 @@ from pytest_neuron.util.ranges import count
 # The annotations of a server's pod that has cores.
 FAMILY = "pytest-neuron/family"
 TAKER = "pytest-neuron/taker"
+POOL = "pytest-neuron/pool"
 CORES = "pytest-neuron/cores"
 
 
@@ -39,7 +40,7 @@ def describe_deadlock(name: str, pods: Sequence[PodState], pool: Pool) -> str | 
 
 def _is_live_in(pod: PodState, pool: Pool) -> bool:
     is_ending = pod.has_ended or pod.is_being_deleted
-    return pod.annotations.get(FAMILY) == pool.family and not is_ending
+    return pod.annotations.get(POOL) == pool.key and not is_ending
 
 
 def _process_of(pod: PodState) -> str:

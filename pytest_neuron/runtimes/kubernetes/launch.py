@@ -189,6 +189,7 @@ class PodLaunch(ContainerLaunch):
         manifest.pod["metadata"]["annotations"] |= {
             deadlock.FAMILY: share.family,
             deadlock.TAKER: redact(share.taker),
+            deadlock.POOL: share.pool.key,
             deadlock.CORES: str(share.pool.cores_in(share.request)),
         }
         if share.has_spare_cores:

@@ -105,6 +105,11 @@ class Pool:
         """The names that choose this pool again."""
         return tuple(sorted({name.partition(".")[0] for name in self.instance_types}))
 
+    @property
+    def key(self) -> str:
+        """Pods of one key want the same nodes, and count their cores alike."""
+        return f"{self.family}, {self.mechanism.name}, core size {self.lnc or 'as it is'}"
+
     def at_core_size(self, lnc: int | None) -> Pool:
         """The pool as pods of this size see it, if they may choose."""
         if not self.mechanism.sets_core_size or self.family in _FIXED_CORE_SIZE:
