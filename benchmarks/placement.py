@@ -10,7 +10,7 @@ import time
 from benchmarks.tools import scratch
 from pytest_neuron.backend.local_host import select_host
 from pytest_neuron.core.values import Need
-from pytest_neuron.hardware.topology import want_for
+from pytest_neuron.hardware.neuron.topology import want_for
 from pytest_neuron.leasing.placement import Claim, fit, settle
 from pytest_neuron.settings import Settings
 from pytest_neuron.util.ranges import run_of, union

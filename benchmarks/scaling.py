@@ -9,7 +9,7 @@ from collections import defaultdict
 from types import SimpleNamespace
 
 from benchmarks.tools import run_pytest, scratch
-from pytest_neuron.hardware.topology import Want
+from pytest_neuron.hardware.inventory import Want
 from pytest_neuron.leasing.ledger import Ledger
 from pytest_neuron.leasing.placement import Claim
 from pytest_neuron.leasing.state import Owner

@@ -14,8 +14,8 @@ from pytest_neuron.core.no_cores import NoAllocation
 from pytest_neuron.core.runtime import Runtime
 from pytest_neuron.core.values import Constraints, Need
 from pytest_neuron.errors import InputError, Unsuitable, hide_expected
-from pytest_neuron.hardware import mark_probe
-from pytest_neuron.hardware.driver import has_known_marks
+from pytest_neuron.hardware.neuron import mark_probe
+from pytest_neuron.hardware.neuron.driver import has_known_marks
 from pytest_neuron.kinds.images import choose_image
 from pytest_neuron.kinds.spec import Spec
 from pytest_neuron.runtimes.kubernetes.allocator import ClusterLeases

@@ -20,7 +20,7 @@ from pytest_neuron.core.events import Reporter
 from pytest_neuron.core.no_cores import NoAllocation
 from pytest_neuron.core.values import Constraints, Need
 from pytest_neuron.errors import OtherChip, hide_expected
-from pytest_neuron.hardware.topology import check_size
+from pytest_neuron.hardware.neuron.topology import check_size
 from pytest_neuron.kinds.spec import Spec
 from pytest_neuron.leasing.host import LocalHost
 from pytest_neuron.settings import Settings

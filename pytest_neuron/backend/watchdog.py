@@ -14,8 +14,8 @@ import time
 from pathlib import Path
 
 import pytest_neuron
-from pytest_neuron.hardware.driver import Driver
-from pytest_neuron.hardware.inventory import discover
+from pytest_neuron.hardware.neuron.discovery import discover
+from pytest_neuron.hardware.neuron.driver import Driver
 from pytest_neuron.hardware.paths import HostPaths
 from pytest_neuron.leasing.children import started_by_tests
 from pytest_neuron.leasing.client import LedgerClient

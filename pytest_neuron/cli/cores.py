@@ -16,9 +16,10 @@ from pytest_neuron.backend.local_host import select_host
 from pytest_neuron.cli.host import settings_of
 from pytest_neuron.cli.outcome import FINDING, WELL, Outcome
 from pytest_neuron.errors import InputError
-from pytest_neuron.hardware.driver import Driver
-from pytest_neuron.hardware.inventory import Inventory, why_none
-from pytest_neuron.hardware.outsiders import find_outsiders
+from pytest_neuron.hardware.inventory import Inventory
+from pytest_neuron.hardware.neuron.discovery import why_none
+from pytest_neuron.hardware.neuron.driver import Driver
+from pytest_neuron.hardware.neuron.outsiders import find_outsiders
 from pytest_neuron.keeping.registry import KeeperRegistry
 from pytest_neuron.leasing.host import LocalHost
 from pytest_neuron.leasing.ledger import Ledger

@@ -22,8 +22,9 @@ from pytest_neuron.cli.cores import outside_the_ledger
 from pytest_neuron.cli.host import settings_of
 from pytest_neuron.cli.outcome import FINDING, WELL, Outcome
 from pytest_neuron.errors import EngineError, LeaseError
-from pytest_neuron.hardware.driver import Driver
-from pytest_neuron.hardware.inventory import BrokenDriver, Inventory, denied_devices, why_none
+from pytest_neuron.hardware.inventory import Inventory
+from pytest_neuron.hardware.neuron.discovery import BrokenDriver, denied_devices, why_none
+from pytest_neuron.hardware.neuron.driver import Driver
 from pytest_neuron.leasing.host import LocalHost
 from pytest_neuron.leasing.ledger import Ledger
 from pytest_neuron.runtimes.packages import installed

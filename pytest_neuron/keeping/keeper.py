@@ -14,7 +14,6 @@ from pytest_neuron.backend.backend import Backend
 from pytest_neuron.core.events import Reporter
 from pytest_neuron.core.values import Release
 from pytest_neuron.errors import InputError, LeaseError
-from pytest_neuron.hardware.driver import pid_namespace
 from pytest_neuron.keeping.kept_launch import KeptLaunch, KeptServer
 from pytest_neuron.keeping.messages import (
     Leased,
@@ -28,6 +27,7 @@ from pytest_neuron.keeping.messages import (
 from pytest_neuron.keeping.registry import PROTOCOL, KeeperDir, Note
 from pytest_neuron.kinds.job import Job
 from pytest_neuron.leasing import keepers
+from pytest_neuron.util.procs import pid_namespace
 
 Arguments = ParamSpec("Arguments")
 Value = TypeVar("Value")

@@ -9,12 +9,11 @@ from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
 from pytest_neuron.core.events import Event, Reporter
 from pytest_neuron.errors import InputError, hide_expected
-from pytest_neuron.hardware.driver import pid_namespace
 from pytest_neuron.keeping.keeper import Keeper
 from pytest_neuron.keeping.messages import Call, CallResult, Leased, Refusal, User
 from pytest_neuron.keeping.registry import KeeperDir
 from pytest_neuron.keeping.wire import Channel, KeeperSilent, connect_to
-from pytest_neuron.util.procs import send
+from pytest_neuron.util.procs import pid_namespace, send
 from pytest_neuron.util.redaction import redact
 
 __tracebackhide__ = hide_expected

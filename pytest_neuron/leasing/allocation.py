@@ -16,11 +16,11 @@ from pytest_neuron.core.events import LeaseEnded, Reporter
 from pytest_neuron.core.runtime import Sweep
 from pytest_neuron.core.values import Need, Process, Release, Settlement, SourceReading, worst
 from pytest_neuron.errors import InputError, LeaseError, Unsuitable, hide_expected
-from pytest_neuron.hardware.inventory import Span
-from pytest_neuron.hardware.occupancy import baseline_for
-from pytest_neuron.hardware.pinning import devices_of
-from pytest_neuron.hardware.release import CoreMonitor, IsOurs
-from pytest_neuron.hardware.topology import Want, check_size
+from pytest_neuron.hardware.inventory import Span, Want
+from pytest_neuron.hardware.neuron.occupancy import baseline_for
+from pytest_neuron.hardware.neuron.pinning import devices_of
+from pytest_neuron.hardware.neuron.release import CoreMonitor, IsOurs
+from pytest_neuron.hardware.neuron.topology import check_size
 from pytest_neuron.leasing import timeline
 from pytest_neuron.leasing.children import started_by_tests
 from pytest_neuron.leasing.client import LedgerClient

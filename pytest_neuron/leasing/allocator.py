@@ -10,8 +10,8 @@ from pytest_neuron.core.events import Reporter
 from pytest_neuron.core.runtime import Sweep
 from pytest_neuron.core.values import Need, name_needs
 from pytest_neuron.errors import InputError, LeaseError, Unsuitable, hide_expected
-from pytest_neuron.hardware.driver import Driver
 from pytest_neuron.hardware.inventory import Span
+from pytest_neuron.hardware.neuron.driver import Driver
 from pytest_neuron.leasing.allocation import Leaseholder, LocalAllocation
 from pytest_neuron.leasing.client import FOR_LIFE, LedgerClient, WaitLimits
 from pytest_neuron.leasing.host import LocalHost

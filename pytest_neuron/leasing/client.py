@@ -12,9 +12,9 @@ import time
 from collections.abc import Callable, Collection, Sequence
 
 from pytest_neuron.errors import LeaseError
-from pytest_neuron.hardware.driver import Driver, pid_namespace
-from pytest_neuron.hardware.outsiders import Taken, find_outsiders
-from pytest_neuron.hardware.topology import Want
+from pytest_neuron.hardware.inventory import Want
+from pytest_neuron.hardware.neuron.driver import Driver
+from pytest_neuron.hardware.neuron.outsiders import Taken, find_outsiders
 from pytest_neuron.leasing import keepers
 from pytest_neuron.leasing.deadlock import Deadlock, break_deadlock
 from pytest_neuron.leasing.holdings import Holdings
@@ -22,6 +22,7 @@ from pytest_neuron.leasing.ledger import Ledger
 from pytest_neuron.leasing.placement import Claim, fit
 from pytest_neuron.leasing.state import Block, LedgerState, Owner
 from pytest_neuron.util.files import printable
+from pytest_neuron.util.procs import pid_namespace
 from pytest_neuron.util.ranges import bits, count, run_of, union
 from pytest_neuron.util.waiting import wait_readable
 

@@ -9,7 +9,7 @@ import time
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from pytest_neuron.errors import LeaseError
-from pytest_neuron.hardware.driver import Driver
+from pytest_neuron.hardware.neuron.driver import Driver
 from pytest_neuron.leasing.kernel_locks import KernelLocks
 from pytest_neuron.leasing.ledger import Ledger, grant
 from pytest_neuron.leasing.placement import PLACEHOLDER, Claim

@@ -12,9 +12,10 @@ from pathlib import Path
 from pytest_neuron.core.values import Need
 from pytest_neuron.core.variables import CORES_VARIABLE
 from pytest_neuron.errors import InputError, Unsuitable
-from pytest_neuron.hardware.inventory import Inventory, discover, why_none
+from pytest_neuron.hardware.inventory import Inventory, Want
+from pytest_neuron.hardware.neuron.discovery import discover, why_none
+from pytest_neuron.hardware.neuron.topology import want_for
 from pytest_neuron.hardware.paths import HostPaths
-from pytest_neuron.hardware.topology import Want, want_for
 from pytest_neuron.leasing.placement import fit
 from pytest_neuron.leasing.statedir import StateDir
 from pytest_neuron.settings import Settings

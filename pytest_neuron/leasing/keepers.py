@@ -6,10 +6,10 @@ import contextlib
 import os
 from collections.abc import Collection
 
-from pytest_neuron.hardware.driver import pid_namespace
 from pytest_neuron.leasing.placement import fit
 from pytest_neuron.leasing.state import LedgerState
 from pytest_neuron.leasing.statedir import StateDir
+from pytest_neuron.util.procs import pid_namespace
 from pytest_neuron.util.ranges import union
 
 

@@ -10,7 +10,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 
-from pytest_neuron.hardware.topology import Want
+from pytest_neuron.hardware.inventory import Want
 from pytest_neuron.util.ranges import run_of, union
 
 # How often one search may try a want at a place. It is enough for every case of 8 different wants,

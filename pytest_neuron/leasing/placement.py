@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from pytest_neuron.hardware.topology import Want
+from pytest_neuron.hardware.inventory import Want
 from pytest_neuron.leasing.packing import free_starts, pack, place_in_turn, usable_slots
 from pytest_neuron.util.ranges import bits, run_of, union
 

@@ -6,12 +6,12 @@ from collections.abc import Callable, Mapping
 
 from pytest_neuron.core.runtime import Workload
 from pytest_neuron.core.values import Placement, Release, Sighting, SourceReading
-from pytest_neuron.hardware.driver import Driver
 from pytest_neuron.hardware.inventory import Span
-from pytest_neuron.hardware.occupancy import Occupancy
-from pytest_neuron.hardware.outsiders import find_outsiders
-from pytest_neuron.hardware.pinning import devices_of
-from pytest_neuron.hardware.release import CoreMonitor, IsOurs
+from pytest_neuron.hardware.neuron.driver import Driver
+from pytest_neuron.hardware.neuron.occupancy import Occupancy
+from pytest_neuron.hardware.neuron.outsiders import find_outsiders
+from pytest_neuron.hardware.neuron.pinning import devices_of
+from pytest_neuron.hardware.neuron.release import CoreMonitor, IsOurs
 from pytest_neuron.util.ranges import union
 from pytest_neuron.util.waiting import backoff
 

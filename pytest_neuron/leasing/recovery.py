@@ -11,10 +11,10 @@ from pathlib import Path
 
 from pytest_neuron.core.runtime import Sweep
 from pytest_neuron.errors import LeaseError
-from pytest_neuron.hardware.driver import Driver
 from pytest_neuron.hardware.inventory import Span
-from pytest_neuron.hardware.outsiders import find_outsiders
-from pytest_neuron.hardware.release import CoreMonitor
+from pytest_neuron.hardware.neuron.driver import Driver
+from pytest_neuron.hardware.neuron.outsiders import find_outsiders
+from pytest_neuron.hardware.neuron.release import CoreMonitor
 from pytest_neuron.leasing.children import may_take_cores, started_by_tests
 from pytest_neuron.leasing.ledger import Ledger
 from pytest_neuron.leasing.state import Block, LedgerState

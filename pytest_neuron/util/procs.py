@@ -164,3 +164,10 @@ def _stat(pid: int) -> _Stat | None:
     if len(fields) < 20 or (fields[0] in (b"Z", b"X") and int(fields[17]) <= 1):
         return None
     return _Stat(parent=int(fields[1]), session=int(fields[3]), started=int(fields[19]))
+
+
+def pid_namespace() -> str:
+    try:
+        return os.readlink("/proc/self/ns/pid")
+    except OSError:
+        return ""

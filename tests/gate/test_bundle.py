@@ -18,7 +18,7 @@ from pytest_neuron import TGI
 from pytest_neuron.cli.main import main
 from pytest_neuron.gate.bundle import contents
 from pytest_neuron.gate.report import save
-from pytest_neuron.hardware.neuron_ls import without_arguments
+from pytest_neuron.hardware.neuron.neuron_ls import without_arguments
 
 FIELDS = [
     "Describe the bug",

@@ -11,8 +11,8 @@ from support.trees import make_tree, set_listing, set_tool, sysfs, write
 
 from pytest_neuron.diagnosis.versions import known_conflict, sdk_release
 from pytest_neuron.errors import DriverError, InputError
-from pytest_neuron.hardware import neuron_ls
-from pytest_neuron.hardware.inventory import discover, why_none
+from pytest_neuron.hardware.neuron import neuron_ls
+from pytest_neuron.hardware.neuron.discovery import discover, why_none
 from pytest_neuron.simulator import host
 
 

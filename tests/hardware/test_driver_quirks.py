@@ -18,10 +18,10 @@ from support.trees import (
     write,
 )
 
-from pytest_neuron.hardware import mark_reader, neuron_ls
-from pytest_neuron.hardware.driver import Driver
-from pytest_neuron.hardware.inventory import discover
-from pytest_neuron.hardware.outsiders import find_outsiders
+from pytest_neuron.hardware.neuron import mark_reader, neuron_ls
+from pytest_neuron.hardware.neuron.discovery import discover
+from pytest_neuron.hardware.neuron.driver import Driver
+from pytest_neuron.hardware.neuron.outsiders import find_outsiders
 
 KNOWN = "2.24.7.0"
 QUEUE = 64 << 20

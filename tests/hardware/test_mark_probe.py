@@ -7,7 +7,7 @@ import termios
 
 import pytest
 
-from pytest_neuron.hardware import mark_probe
+from pytest_neuron.hardware.neuron import mark_probe
 
 
 def test_the_call_has_the_driver_s_bytes(tmp_path):

@@ -3,8 +3,8 @@
 import pytest
 from support.trees import set_memory
 
-from pytest_neuron.hardware.mark_reader import MarkReader
-from pytest_neuron.hardware.outsiders import find_outsiders
+from pytest_neuron.hardware.neuron.mark_reader import MarkReader
+from pytest_neuron.hardware.neuron.outsiders import find_outsiders
 
 
 def ours(pid):

@@ -8,8 +8,9 @@ from support.trees import make_tree
 
 from pytest_neuron import NoEvidence
 from pytest_neuron.core.values import Process, Release, SourceReading, worst
-from pytest_neuron.hardware.inventory import Span, discover
-from pytest_neuron.hardware.release import CoreMonitor
+from pytest_neuron.hardware.inventory import Span
+from pytest_neuron.hardware.neuron.discovery import discover
+from pytest_neuron.hardware.neuron.release import CoreMonitor
 from pytest_neuron.leasing.portion import LocalPortion
 from pytest_neuron.serving.history import Wrong
 from pytest_neuron.serving.lease import assert_free

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from pytest_neuron.core.values import Need
 from pytest_neuron.errors import Unsuitable
 from pytest_neuron.hardware.inventory import Device, Inventory, Span
-from pytest_neuron.hardware.pinning import devices_of
-from pytest_neuron.hardware.topology import want_for
+from pytest_neuron.hardware.neuron.pinning import devices_of
+from pytest_neuron.hardware.neuron.topology import want_for
 from pytest_neuron.util.ranges import bits, format_ids, run_of
 
 PHYSICAL = {"inf1": 4, "inf2": 2, "trn1": 2, "trn2": 8, "trn3": 8}

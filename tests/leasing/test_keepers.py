@@ -3,7 +3,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pytest_neuron.hardware.topology import Want
+from pytest_neuron.hardware.inventory import Want
 from pytest_neuron.leasing.keepers import who_must_yield
 from pytest_neuron.leasing.ledger import grant
 from pytest_neuron.leasing.placement import Claim, fit

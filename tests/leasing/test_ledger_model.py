@@ -9,7 +9,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from pytest_neuron.hardware.topology import Want
+from pytest_neuron.hardware.inventory import Want
 from pytest_neuron.leasing.deadlock import break_deadlock
 from pytest_neuron.leasing.ledger import Ledger
 from pytest_neuron.leasing.placement import Claim

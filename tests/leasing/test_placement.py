@@ -3,7 +3,7 @@ import functools
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from pytest_neuron.hardware.topology import Want
+from pytest_neuron.hardware.inventory import Want
 from pytest_neuron.leasing.packing import free_starts
 from pytest_neuron.leasing.placement import Claim, fit, settle
 from pytest_neuron.util.ranges import bits, run_of, union

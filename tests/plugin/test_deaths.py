@@ -235,7 +235,7 @@ def test_a_worker_that_ignores_sigint_still_follows_its_controller(runs):
 def test_a_timer_costs_only_its_own_test_and_no_cores(runs, where):
     runs.write(
         f"""
-        from pytest_neuron.hardware.release import CoreMonitor
+        from pytest_neuron.hardware.neuron.release import CoreMonitor
         from pytest_neuron.leasing.client import LedgerClient
 
         def ring(*args, **options):

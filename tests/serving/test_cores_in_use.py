@@ -7,9 +7,10 @@ from support.specs import fault
 from support.trees import make_tree, set_listing, set_memory
 
 from pytest_neuron import TGI, HTTPServer, NoEvidence
-from pytest_neuron.hardware.driver import Driver
-from pytest_neuron.hardware.inventory import Span, discover
-from pytest_neuron.hardware.occupancy import Occupancy
+from pytest_neuron.hardware.inventory import Span
+from pytest_neuron.hardware.neuron.discovery import discover
+from pytest_neuron.hardware.neuron.driver import Driver
+from pytest_neuron.hardware.neuron.occupancy import Occupancy
 
 TAKER = """
 import http.server, os, sys

@@ -1,8 +1,9 @@
 """A driver on a hand-written tree, whose evidence a test sets piece by piece."""
 
-from pytest_neuron.hardware.driver import Driver
-from pytest_neuron.hardware.inventory import Span, discover
-from pytest_neuron.hardware.release import CoreMonitor
+from pytest_neuron.hardware.inventory import Span
+from pytest_neuron.hardware.neuron.discovery import discover
+from pytest_neuron.hardware.neuron.driver import Driver
+from pytest_neuron.hardware.neuron.release import CoreMonitor
 from support.trees import make_tree, set_listing, write
 
 # Too new for its marks to be trusted unseen.

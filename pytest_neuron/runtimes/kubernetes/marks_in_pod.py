@@ -1,7 +1,7 @@
 """Prints which cores of a pod's devices the driver has marked.
 
 Its source is run in pods, with the standard library only. The first argument is the source of
-`hardware/mark_probe.py`. Each further one is a device: the number in its name, a colon, its cores.
+`mark_probe.py`. Each further one is a device: the number in its name, a colon, its cores.
 """
 
 import json

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from pytest_neuron.hardware.neuron_ls import abandon
+from pytest_neuron.hardware.neuron.neuron_ls import abandon
 from pytest_neuron.util.waiting import wait_readable
 
 TIMEOUT = 10.0

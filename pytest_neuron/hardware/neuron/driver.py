@@ -4,16 +4,22 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import os
 import threading
 from collections.abc import Callable, Collection
 from pathlib import Path
 
 from pytest_neuron.core.values import Process
 from pytest_neuron.diagnosis.versions import version_tuple
-from pytest_neuron.hardware.inventory import FIXED_LNC_FAMILIES, Device, Inventory
-from pytest_neuron.hardware.mark_reader import MarkReader
-from pytest_neuron.hardware.neuron_ls import NeuronLs, ToolError, ToolTimeout, without_arguments
+from pytest_neuron.hardware.inventory import Device, Inventory
+from pytest_neuron.hardware.neuron.discovery import FIXED_LNC_FAMILIES
+from pytest_neuron.hardware.neuron.mark_reader import MarkReader
+from pytest_neuron.hardware.neuron.neuron_ls import (
+    NeuronLs,
+    ToolError,
+    ToolTimeout,
+    without_arguments,
+)
+from pytest_neuron.util.procs import pid_namespace
 from pytest_neuron.util.ranges import bits, union
 
 # The first and last driver in which the mark call is known to answer as we read it.
@@ -187,10 +193,3 @@ def _read_number(path: str | Path) -> int | None:
     if not 0 <= number < _WRAPPED:
         return None
     return number
-
-
-def pid_namespace() -> str:
-    try:
-        return os.readlink("/proc/self/ns/pid")
-    except OSError:
-        return ""

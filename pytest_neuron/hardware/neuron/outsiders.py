@@ -6,8 +6,8 @@ import functools
 from dataclasses import dataclass
 
 from pytest_neuron.core.values import Process
-from pytest_neuron.hardware.driver import Driver
 from pytest_neuron.hardware.inventory import Device
+from pytest_neuron.hardware.neuron.driver import Driver
 from pytest_neuron.util.ranges import name_ids, union
 
 

@@ -9,20 +9,12 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from dataclasses import dataclass
 
 from pytest_neuron.core.values import Need
 from pytest_neuron.errors import OtherChip, Unsuitable
-from pytest_neuron.hardware.inventory import FIXED_LNC_FAMILIES, Inventory
+from pytest_neuron.hardware.inventory import Inventory, Want
+from pytest_neuron.hardware.neuron.discovery import FIXED_LNC_FAMILIES
 from pytest_neuron.util.ranges import bits, name_ids, run_of, union
-
-
-@dataclass(frozen=True)
-class Want:
-    """`size` consecutive slots, beginning at any slot in the mask `starts`."""
-
-    size: int
-    starts: int
 
 
 def check_size(need: Need, inventory: Inventory) -> int:

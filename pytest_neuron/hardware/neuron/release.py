@@ -7,8 +7,8 @@ import os
 from collections.abc import Callable, Iterator
 
 from pytest_neuron.core.values import Process, Release, SourceReading
-from pytest_neuron.hardware.driver import Driver
 from pytest_neuron.hardware.inventory import Span
+from pytest_neuron.hardware.neuron.driver import Driver
 from pytest_neuron.util.ranges import bits
 from pytest_neuron.util.waiting import backoff
 

@@ -6,7 +6,8 @@ from collections.abc import Mapping
 
 from pytest_neuron.core.devices import Devices, Node
 from pytest_neuron.core.variables import LNC_VARIABLE
-from pytest_neuron.hardware.inventory import FIXED_LNC_FAMILIES, Span
+from pytest_neuron.hardware.inventory import Span
+from pytest_neuron.hardware.neuron.discovery import FIXED_LNC_FAMILIES
 
 # Above the ephemeral ports and the native vLLM plugin's own, below the frameworks' 62182.
 _FIRST_COLLECTIVES_PORT = 61400

@@ -8,9 +8,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from pytest_neuron.core.values import Observation, Placement
-from pytest_neuron.hardware.driver import Driver
 from pytest_neuron.hardware.inventory import Device, Span
-from pytest_neuron.hardware.release import IsOurs, Listing
+from pytest_neuron.hardware.neuron.driver import Driver
+from pytest_neuron.hardware.neuron.release import IsOurs, Listing
 from pytest_neuron.util.ranges import bits, union
 
 
