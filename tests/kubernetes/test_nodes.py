@@ -3,8 +3,9 @@
 import time
 
 import pytest
+from support.api_server import SILENCE, refusal
 
-from pytest_neuron import VLLM, HTTPServer
+from pytest_neuron import VLLM, HTTPServer, LoadError
 from pytest_neuron.core.values import Need
 from pytest_neuron.errors import InputError, Unsuitable
 from pytest_neuron.runtimes.kubernetes import runtime
@@ -132,3 +133,27 @@ def test_a_pod_without_cores_prefers_the_nodes_that_will_need_its_image(on_api):
     manifest = PodManifest(harness.allocator.cluster, "inspect", "it", choose(harness, Need(2)))
     (preferred,) = manifest.spec["affinity"]["nodeAffinity"].values()
     assert "inf2.xlarge" in preferred[0]["preference"]["matchExpressions"][0]["values"]
+
+
+def test_a_node_whose_driver_refuses_the_default_image_is_named(api, with_nodes, monkeypatch):
+    def crashed(pod):
+        facts = ("visible=0,1", "lnc=", "driver=2.29.0.0", "device=0 0 2", "end=")
+        told = "".join(f"grant {fact}\n" for fact in facts)
+        ended = {"exitCode": 1, "containerID": "it", "message": told}
+        status = {"containerStatuses": [{"name": "main", "state": {"terminated": ended}}]}
+        return pod | {"status": status}
+
+    monkeypatch.setattr(runtime, "look_into", lambda *_: Contents("id"))
+    api.script |= {
+        "POST jobs": [{"metadata": {"uid": "1"}}],
+        "POST secrets": [{}],
+        "GET pods": [{"items": [], "metadata": {"resourceVersion": "1"}}],
+        "WATCH": [SILENCE],
+        "POST pods": [crashed],
+        "DELETE": [refusal(403)],
+        "GET log": ["ERROR NRT:nrt_init failed"],
+    }
+    harness = with_nodes(node("inf2.xlarge", 1, 2))
+    monkeypatch.setattr(harness.allocator.cluster, "remove_or_raise", lambda *_: None)
+    with pytest.raises(LoadError, match=r"driver 2\.29\.0\.0 and the server has runtime 2\.30"):
+        harness.launch(VLLM("org/model", flavor="nxdi", cores=2, sequence_length=64))
