@@ -53,14 +53,18 @@ def _texts_of(finding: Finding, report: Report) -> Iterator[str]:
         return
     for failure in side.test["failures"] or ():
         yield failure["place"]
-    # Every failed start has much the same message. Only the log tells one from another.
+    # Every failed start or request has much the same message. Only the log tells them apart.
+    yield side.test["logged_exception"] or ""
     for server in side.servers + side.jobs:
         if server["diagnosis"]:
-            yield server["diagnosis"]["evidence"].partition("\n")[0]
+            lines = map(_steady_words, server["diagnosis"]["evidence"].splitlines())
+            # The sign of a cause, and the exception behind it. Later lines are other ranks' echoes.
+            yield from list(dict.fromkeys(lines))[:2]
 
 
 def _steady_words(text: str) -> str:
-    """Leaves out times, ports and ids."""
+    """Leaves out times, ports, ids and how often a line came."""
+    text = re.sub(r"\[\d+\+? times]", "", text)
     return " ".join(word for word in re.findall(r"\w+", text) if not re.search("[0-9]", word))
 
 
@@ -72,7 +76,9 @@ def verdict_on(
         if symptom in sought:
             return Verdict.BAD, describe(finding)
     if result.standing:
-        return Verdict.SKIP, f"another finding: {describe(result.standing[0])}"
+        errors = [one.error.partition("\n")[0] for one in result.evidence if one.error]
+        other = "; ".join([describe(result.standing[0]), *errors[:1]])
+        return Verdict.SKIP, f"another finding: {other}"
     if result.verdict != PASS:
         return Verdict.SKIP, result.doubts[0]
     # The gate can pass without having judged the very figure that is sought.

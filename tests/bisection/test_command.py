@@ -116,6 +116,26 @@ def test_an_image_that_fails_otherwise_is_skipped(world, bisect, other):
     assert "skip: another finding" in bisect.err
 
 
+def test_lines_that_differ_only_in_their_ranks_and_counts_are_the_same_finding(world, bisect):
+    line = "[rank 1] it died [3 times]\n[rank 2] it died\nKeyError: x"
+    same = {"line": "[rank 0] it died\nKeyError: x"}
+    other = {"line": "[rank 0] it died\nImportError: y"}
+    world.behave = crashes_from(9, but={8: {"line": line}, 6: same, 5: same, 4: other})
+    assert "one of v4, v5;" in bisect()[1]
+
+
+def test_a_request_that_fails_on_another_exception_is_another_finding(world, bisect):
+    def behave(report, version):
+        logged = "KeyError: x" if version >= 7 else "ImportError: y"
+        if version in (4, 7, 8):
+            failure = {"outcome": "failed", "message": "HTTP 500", "logged_exception": logged}
+            report["tests"][BATCH] |= failure
+
+    world.behave = behave
+    assert bisect() == (0, "culprit: v7")
+    assert "HTTP 500; ImportError: y" in bisect.err
+
+
 def test_a_skip_beside_the_first_bad_image_leaves_it_open(world, bisect):
     world.behave = crashes_from(5, but={4: {"line": "ImportError: x"}})
     assert bisect(*LINE, "--json")[0] == 2

@@ -106,7 +106,7 @@ def test_one_bad_package_among_sixteen_is_found_past_a_mix_that_cannot_start(
     code, out, progress = bisect(runs, capfd, image_of(release("1")), image_of(bad))
     assert (code, out.splitlines()[-1]) == (0, "culprit: py00 1 -> 2"), progress
     assert "the images differ in 16 changes" in progress
-    assert "skip: another finding" in progress
+    assert re.search("skip: another finding: .*ImportError", progress)
     assert int(out.splitlines()[-2].split()[0]) == 13
     assert Path("others").read_text() == ".."
     assert not left_by(engine, os.getpid())
