@@ -46,7 +46,10 @@ def pytest_addoption(parser):
     group = parser.getgroup("pytest-neuron's own suite")
     group.addoption("--cluster-context", metavar="NAME", help="a cluster that the tests may change")
     group.addoption(
-        "--cluster-load", metavar="COMMAND", help="adds the output of `docker save` to its node"
+        "--cluster-load", metavar="COMMAND", help="adds the output of `docker save` to its nodes"
+    )
+    group.addoption(
+        "--cluster-join", metavar="COMMAND", help="keeps a second node in it until its input ends"
     )
 
 

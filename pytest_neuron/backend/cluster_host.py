@@ -20,6 +20,7 @@ from pytest_neuron.kinds.images import choose_image
 from pytest_neuron.kinds.spec import Spec
 from pytest_neuron.runtimes.kubernetes.allocator import ClusterLeases
 from pytest_neuron.runtimes.kubernetes.cluster import Cluster
+from pytest_neuron.runtimes.kubernetes.folders import shared_volume
 from pytest_neuron.runtimes.kubernetes.nodes import UNKNOWN
 from pytest_neuron.settings import Settings
 
@@ -96,13 +97,8 @@ class ClusterAllocator:
         if family == UNKNOWN:
             for part in spec._parts():
                 self._check_default_image(part)
-        if spec._is_group:
-            raise InputError(f"{spec}: a Group can't run on Kubernetes; use Docker for it")
-        if spec._job() and not spec.url:
-            raise InputError(
-                f"the model of {spec} is a job's output, which can't pass from pod to pod. Have "
-                "the job write to a volume of the pod template, and give the server that path"
-            )
+        if spec._job():
+            shared_volume(self.leases.cluster.template, f"the model of {spec}")
 
     def _check_default_image(self, spec: Spec) -> None:
         """Refuse to guess an image that only some chips can run."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from string import Template
@@ -162,6 +162,9 @@ class Launch(ABC):
     def can_share(self, folder: Path) -> bool:
         """Whether the server's writes to this folder would reach this process."""
         return True
+
+    def leave_output_for_a_server(self, progress: Callable[[str], None]) -> None:  # noqa: B027
+        """Put a job's output where a later launch can `mount` it. May raise `Failure`."""
 
     def reclaim(self, folder: Path) -> None:  # noqa: B027
         """Give the files that a server wrote in the folder to the folder's owner."""

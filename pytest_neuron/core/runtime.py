@@ -220,7 +220,14 @@ class Runtime(ABC, Generic[AnyLaunch]):
 
     def commons(self, tag: str) -> Commons:
         """What the members of a group will share. A sweep of the tag removes it too."""
-        raise InputError("a group runs only with --neuron-runtime=docker or process")
+        raise InputError("a group can't be attached to")
+
+    def place(self, launch: AnyLaunch) -> Pending | None:
+        """Have a group's member hold its place ahead of its start, and say why it has none yet.
+
+        It is asked until it gives None, and may raise `Failure`. A sweep gives the place up.
+        """
+        return None
 
     def close(self) -> None:
         """Close its connections."""

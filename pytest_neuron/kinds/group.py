@@ -151,8 +151,8 @@ class ComposeGroup(Group):
     def _why_not(self, runtime: str) -> str | None:
         if self._layout is None:
             return f"{self} {NO_COMPOSE}"
-        if runtime != "docker":
-            return f"{self} needs --neuron-runtime=docker, where its services have their names"
+        if runtime == "process":
+            return f"{self} needs --neuron-runtime=docker or kubernetes, for its services' names"
         return None
 
     def __eq__(self, other: object) -> bool:

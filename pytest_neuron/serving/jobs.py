@@ -15,6 +15,7 @@ from pathlib import Path
 
 from pytest_neuron.core.allocator import Allocation
 from pytest_neuron.core.events import ServerChanged, Warned
+from pytest_neuron.core.readiness import Failure
 from pytest_neuron.diagnosis.scanner import Diagnosis
 from pytest_neuron.errors import LeaseError, NeuronError, hide_expected
 from pytest_neuron.kinds.job import Job
@@ -107,7 +108,7 @@ class JobRun:
 
     def _run_and_record(self, folder: Path, inputs: Fingerprint, is_a_model: bool) -> JobResult:
         tag = self._allocation.new_tag()
-        result, supervisor = self._run(self._outputs.begin(folder, tag))
+        result, supervisor = self._run(self._outputs.begin(folder, tag), is_a_model)
         if is_a_model:
             self._check_not_empty(result)
         policy = RunPolicy.of(self._preparer.settings)
@@ -179,10 +180,15 @@ class JobRun:
         record["log"] = None
         self._preparer.reporter.emit(ServerChanged(record))
 
-    def _run(self, attempt: Path) -> tuple[JobResult, Supervisor]:
+    def _run(self, attempt: Path, is_a_model: bool = False) -> tuple[JobResult, Supervisor]:
         supervisor = self._prepare(attempt / "out")
         if self._against is not None:
             against.connect(supervisor, self._against, self._preparer.runtime)
+        if is_a_model and not supervisor.status.failure:
+            try:
+                supervisor.launch.leave_output_for_a_server(self._preparer.reporter.progress)
+            except Failure as failure:
+                supervisor.fail(failure)
         supervisor.start()
         supervisor.wait_until_settled()
         supervisor.history.add(StartEnded())

@@ -62,6 +62,7 @@ class Supervisor:
         self._starting = threading.Lock()
         # The time that it waits for a node is not part of its load.
         self._pending: Pending | None = None
+        self._may_hold_a_place = False
         # Set by a stop that has only begun.
         self._finish_stop: Callable[[], str | None] | None = None
         self.log.listeners.append(self._read)
@@ -77,6 +78,23 @@ class Supervisor:
         self.diagnostics.report()
         self.begin()
         self._wait(until_under_way=True)
+
+    def take_its_place(self) -> Pending | None:
+        """For a group's member, before `begin`. Says what it waits for, without waiting."""
+        with self._starting:
+            if self.status.state is not ServerState.STARTING:
+                return None
+            try:
+                pending = self._runtime.place(self.launch)
+            except Failure as failure:
+                self._may_hold_a_place = True
+                self.fail(failure)
+                return None
+            if pending:
+                self._may_hold_a_place = True
+                if pending.phase != self.phases.current:
+                    self.phases.enter(pending.phase)
+        return pending
 
     def begin(self) -> None:
         """Start it, without waiting for anything."""
@@ -384,7 +402,8 @@ class Supervisor:
         workload = self.status.workload
         if workload is None:
             # A start that failed halfway may have left something.
-            return self._runtime.sweep(self.launch.tag, 0) if self.status.was_attempted else None
+            has_traces = self.status.was_attempted or self._may_hold_a_place
+            return self._runtime.sweep(self.launch.tag, 0) if has_traces else None
         if self._finish_stop is None:
             return workload.stop(self._take_leave(workload, grace), self._release_timeout)
         if grace <= 0:

@@ -2,6 +2,7 @@ import pytest
 import yaml
 from support import api_server
 from support.cluster import LIMITED
+from support.cluster_extras import SHARED, Volume
 
 from pytest_neuron.runtimes.kubernetes.mechanisms import DEVICE_PLUGIN
 
@@ -16,6 +17,17 @@ def template(tmp_path):
         return path
 
     return write
+
+
+@pytest.fixture(scope="session")
+def volume(_cluster):
+    return Volume(_cluster)
+
+
+@pytest.fixture
+def with_volume(volume, template):
+    """A template that names it."""
+    return template(volumes=[SHARED])
 
 
 @pytest.fixture

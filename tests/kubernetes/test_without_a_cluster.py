@@ -253,18 +253,49 @@ def test_what_a_pod_cannot_do_is_refused_by_name(prepare, tmp_path):
     with (tmp_path / "model/weights").open("wb") as weights:
         weights.truncate(1 << 40)
     server = HTTPServer("serve {port}", image="it", cores=1)
+    kept = dataclasses.replace(server, volumes={"volume:kept": "/kept"})
     refused = {
         "can't choose its cores": dataclasses.replace(server, cores="0-1"),
-        "a Group can't run on Kubernetes": Group({"a": server}),
+        "{shared} must be on a volume.*has no volume called shared.*claimName": Group(
+            {"a": dataclasses.replace(server, args="{shared}")}
+        ),
         "too much to copy.*Put it on a volume": VLLM(tmp_path / "model", flavor="nxdi", cores=1),
-        "Docker's volume kept": dataclasses.replace(server, volumes={"volume:kept": "/kept"}),
+        "Docker's volume kept": Group({"a": kept}),
+        "image's health check": dataclasses.replace(server, docker={"healthcheck": {"test": []}}),
         "no docker option ulimits": dataclasses.replace(server, docker={"ulimits": []}),
         "can't remove its image's BUILT_IN": dataclasses.replace(server, env={"BUILT_IN": None}),
-        "can't pass from pod to pod": VLLM(Job("export {out}", image="it", cores=1), cores=1),
+        "the model of .* must be on a volume": VLLM(
+            Job("export {out}", image="it", cores=1), cores=1
+        ),
     }
     for complaint, spec in refused.items():
         with pytest.raises(InputError, match=complaint):
             prepare(spec)
+
+
+def test_a_named_volume_is_refused_before_its_pod_is_made(prepare, harness_for):
+    harness = harness_for(runtime="kubernetes", kube_context="it", kube_namespace="tests")
+    spec = HTTPServer("serve {port}", image="it", cores=1, volumes={"volume:kept": "/kept"})
+    with pytest.raises(InputError, match="Docker's volume kept"):
+        harness.launch(spec)
+
+
+@pytest.mark.parametrize("source", [{"emptyDir": {}}, {"hostPath": {"path": "/mnt"}}])
+def test_a_volume_that_pods_may_not_share_is_refused(prepare, template, source):
+    path = template(volumes=[{"name": "shared", **source}])
+    group = Group({"a": HTTPServer("serve {port} {shared}", image="it", cores=1)})
+    with pytest.raises(InputError, match="volume shared is no claim"):
+        prepare(group, kube_template=path)
+
+
+def test_the_members_of_a_group_get_the_default_image_of_their_nodes(prepare, harness_for):
+    harness = harness_for(runtime="kubernetes", kube_context="it", kube_namespace="tests")
+    replica = VLLM("m", cores=2, flavor="nxdi")
+    group = Group({"a": replica, "b": replica})
+    images = {
+        one.launch.image_name for one in harness.open(group, families=("trn1",)).prepare(group)
+    }
+    assert images == {prepare(replica, families=("trn1",)).container["image"]}
 
 
 def test_a_volume_inside_one_of_the_template_is_not_dropped(prepare, template, tmp_path):

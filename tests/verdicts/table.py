@@ -327,6 +327,30 @@ WAYS = {
         | _but("cores", verdict=fails("can't choose its cores"))
         | _but("devices", verdict=fails("can't choose its devices")),
     ),
+    "pod_of_a_group": Way(
+        """
+        FILES = "python3 -m http.server {port}"
+        ENTRY = HTTPServer(FILES, image=SPEC.image, ready_path="/", cores=0)
+
+        @pytest.mark.neuron_server(Group({"member": SPEC, "entry": ENTRY}))
+        def test_it(neuron_server):
+            check(neuron_server["member"])
+        """,
+        "on_a_cluster",
+        is_shared=True,
+        unlike_the_rest=_not(
+            "past its gate it is a pod as any other, and a member as any other",
+            "another_model",
+            "off_its_cores",
+            "strays",
+            "unverifiable_release",
+            "evidence_turned_off",
+            "error_in_a_200",
+            "lnc",
+        )
+        | _but("cores", verdict=skips("own machine"))
+        | _but("devices", verdict=skips("own machine")),
+    ),
     "pod_under_dra": Way(
         _LAUNCH,
         "on_a_cluster",

@@ -43,7 +43,7 @@ RUNTIMES = {
 }
 SPECS = {
     "VLLM": ("marker",),
-    "Group": ("group_member",),
+    "Group": ("group_member", "pod_of_a_group"),
     "Job": ("jobs_model", "job"),
     **no_row("it is only a base class", "ModelSpec LanguageModelSpec TorchServeFields"),
     **no_row("it is launched as VLLM is", "TGI TorchServe HTTPServer"),

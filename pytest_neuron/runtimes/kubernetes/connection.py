@@ -284,10 +284,13 @@ class Connection:
         command: Sequence[str],
         patience: float | None = None,
         is_moot: Callable[[], bool] = lambda: False,
+        container: str = CONTAINER,
     ) -> Output:
         """Run a short command in a pod, as `run_into` does."""
         printed = io.BytesIO()
-        problem = self.run_into(printed, pod, command, _LONGEST_OUTPUT, patience, is_moot)
+        problem = self.run_into(
+            printed, pod, command, _LONGEST_OUTPUT, patience, is_moot, container
+        )
         return Output(printed.getvalue(), problem)
 
     def run_into(
@@ -298,12 +301,13 @@ class Connection:
         limit: int | None = None,
         patience: float | None = None,
         is_moot: Callable[[], bool] = lambda: False,
+        container: str = CONTAINER,
     ) -> str | None:
         """Write the output of a command that may be repeated. Says what went wrong, if anything.
 
         Raises `ClusterError` if a passing fault lasts, since that tells nothing of the pod.
         """
-        query: list[tuple[str, object]] = [("container", CONTAINER), ("stdout", True)]
+        query: list[tuple[str, object]] = [("container", container), ("stdout", True)]
         query += [("command", word) for word in command]
 
         def attempt(time_left: float) -> str | None:

@@ -21,15 +21,15 @@ def describe_deadlock(name: str, pods: Sequence[PodState], pool: Pool) -> str | 
         return None
     live = [pod for pod in pods if _is_live_in(pod, pool)]
     waiting = [pod for pod in live if not pod.node]
-    waiters = {_process_of(pod) for pod in waiting}
-    held = [pod for pod in live if pod.node and _process_of(pod) in waiters]
+    waiters = {process_of(pod) for pod in waiting}
+    held = [pod for pod in live if pod.node and process_of(pod) in waiters]
     # All the other cores come back by themselves.
     within_reach = pool.cores - sum(map(_cores_of, held))
     if any(_cores_of(pod) <= within_reach for pod in waiting):
         return None
 
-    holders = {_process_of(pod) for pod in held}
-    stuck = [pod for pod in waiting if _process_of(pod) in holders]
+    holders = {process_of(pod) for pod in held}
+    stuck = [pod for pod in waiting if process_of(pod) in holders]
     if not stuck or max(stuck, key=_order_of).name != name:
         return None
     listed = ", ".join(
@@ -43,7 +43,7 @@ def _is_live_in(pod: PodState, pool: Pool) -> bool:
     return pod.annotations.get(POOL) == pool.key and not is_ending
 
 
-def _process_of(pod: PodState) -> str:
+def process_of(pod: PodState) -> str:
     """Identify the process that made a pod, by that process's own anchor."""
     return str(pod.pod["metadata"]["ownerReferences"][0]["uid"])
 

@@ -50,7 +50,7 @@ def look_into(
     try:
         manifest.submit(cluster)
         try:
-            _await_start(cluster, manifest.name, timeout, lambda text: progress(f"{image}: {text}"))
+            await_start(cluster, manifest.name, timeout, lambda text: progress(f"{image}: {text}"))
             contents = _read(cluster, manifest.name, image)
             if contents.problem:
                 _check_its_end(cluster.watch.state(manifest.name))
@@ -61,9 +61,10 @@ def look_into(
         raise troubles.failure_after(error, "could not have its image read") from None
 
 
-def _await_start(
+def await_start(
     cluster: Cluster, pod: str, timeout: float, progress: Callable[[str], None]
 ) -> None:
+    """Wait for one of the plugin's own pods to run. May raise `Failure`."""
     wait = Wait(cluster.connection, cluster.settings.lease_timeout, timeout)
     while not cluster.watch.wait(pod, lambda state: state.is_running or state.has_ended, 0.5):
         progress(str(wait.judge(cluster.watch.state(pod))))

@@ -10,13 +10,14 @@ from pathlib import Path
 import yaml
 
 from pytest_neuron.core.devices import Devices
-from pytest_neuron.core.launch import EMPTY_VOLUME, Image
+from pytest_neuron.core.launch import EMPTY_VOLUME, NAMED_VOLUME, Image, Mount
 from pytest_neuron.core.readiness import Failure
 from pytest_neuron.core.variables import CORE_COUNT_VARIABLE, CORES_VARIABLE, PINNING_VARIABLES
 from pytest_neuron.errors import EngineError, InputError
 from pytest_neuron.runtimes.kubernetes import deadlock, options, scripts
 from pytest_neuron.runtimes.kubernetes.cluster import SERVER, Cluster
 from pytest_neuron.runtimes.kubernetes.copies import Copies
+from pytest_neuron.runtimes.kubernetes.folders import SharedFolder
 from pytest_neuron.runtimes.kubernetes.grant import CORES_USED_VARIABLE
 from pytest_neuron.runtimes.kubernetes.images import Contents
 from pytest_neuron.runtimes.kubernetes.manifest import PodManifest, literal
@@ -26,6 +27,7 @@ from pytest_neuron.util.ranges import count, format_ids
 from pytest_neuron.util.redaction import SecretText, is_secret
 
 _SET_BY_THE_CLUSTER = (*PINNING_VARIABLES, CORE_COUNT_VARIABLE)
+_OUT = "out"
 
 
 class PodLaunch(ContainerLaunch):
@@ -36,9 +38,18 @@ class PodLaunch(ContainerLaunch):
     devices: Share
 
     def __init__(
-        self, tag: str, image: Image, share: Share, cluster: Cluster, look: Callable[[], Contents]
+        self,
+        tag: str,
+        image: Image,
+        share: Share,
+        cluster: Cluster,
+        look: Callable[[], Contents],
+        jobs_models: dict[Path, SharedFolder],
     ) -> None:
-        """`look` finds what is in the image, which may take a pod."""
+        """`look` finds what is in the image, which may take a pod.
+
+        `jobs_models` has the folders that jobs have left for servers, by the host's path for each.
+        """
         super().__init__(tag, image, share, scripts.WORKSPACE)
         self._cluster = cluster
         self._look = look
@@ -47,6 +58,14 @@ class PodLaunch(ContainerLaunch):
         self._takes_a_list_of_cores = True
         # Where a job writes what is to be fetched.
         self.output_in_the_pod: str | None = None
+        # Those of Docker, which only a group can give a pod.
+        self.named_volumes: list[Mount] = []
+        # A folder, and which of its subfolders is mounted where.
+        self._shares: list[tuple[SharedFolder, Mount]] = []
+        # Whether it is a job whose output stays in the cluster.
+        self.leaves_a_model = False
+        self._jobs_models = jobs_models
+        self._own_model: SharedFolder | None = None
         # None until it has been started.
         self.manifest: PodManifest | None = None
 
@@ -59,6 +78,11 @@ class PodLaunch(ContainerLaunch):
         """A pause that grows with the run's pods, since each look is a call to the cluster."""
         pods = len(self._cluster.watch.states())
         return min(0.1 * max(pods, 1), 2.0)
+
+    @property
+    def creation_timeout(self) -> float:
+        # A short limit on loading is not meant for a pull.
+        return max(self.load_timeout, self._cluster.settings.load_timeout)
 
     def exact_software_id(self) -> str:
         try:
@@ -108,7 +132,7 @@ class PodLaunch(ContainerLaunch):
                 f"it another target, or mount a volume at exactly {path} in the template"
             )
         super().add_volume(source, target)
-        if not source.startswith(EMPTY_VOLUME):
+        if not source.startswith((EMPTY_VOLUME, NAMED_VOLUME)):
             self._copies.add(Path(source), path)
 
     def _add_empty_volume(self, target: str) -> None:
@@ -116,10 +140,23 @@ class PodLaunch(ContainerLaunch):
         self._copies.add_folder(target)
 
     def _add_named_volume(self, name: str, target: str, read_only: bool) -> None:
-        raise InputError(
-            f"a pod can't have Docker's volume {name}; mount a volume at {target} in "
-            "--neuron-kube-template"
-        )
+        self.named_volumes.append(Mount(name, target, read_only))
+        self.volumes.append(Mount("", target, read_only))
+
+    def refuse_named_volumes(self) -> None:
+        """Raise for any that no group has taken for its own."""
+        for volume in self.named_volumes:
+            raise InputError(
+                f"a pod can't have Docker's volume {volume.source}; mount a volume at "
+                f"{volume.target} in --neuron-kube-template"
+            )
+
+    def share(self, folder: SharedFolder, subfolder: str, target: str, read_only: bool) -> None:
+        folder.subfolders.add(subfolder)
+        self._shares.append((folder, Mount(subfolder, target, read_only)))
+
+    def place_file(self, path: str, text: str) -> None:
+        self._copies.add_file(path, text.encode())
 
     def on_host(self, path: str) -> Path | None:
         if self._cluster.template.mounts(path):
@@ -129,8 +166,28 @@ class PodLaunch(ContainerLaunch):
     def mount(self, source: Path, target: str, read_only: bool = True) -> str:
         if source == self.output:
             self.output_in_the_pod = target
-        self._copies.add(source, target)
+        elif source in self._jobs_models:
+            self._own_model = self._jobs_models.pop(source)
+            self.share(self._own_model, _OUT, target, read_only)
+        else:
+            self._copies.add(source, target)
         return target
+
+    def leave_output_for_a_server(self, progress: Callable[[str], None]) -> None:
+        """Have it write to the template's volume, since a model is too large to copy."""
+        assert self.output
+        assert self.output_in_the_pod
+        folder = SharedFolder(self._cluster, "a job's model")
+        self._jobs_models[self.output] = folder
+        self.share(folder, _OUT, self.output_in_the_pod, read_only=False)
+        self.leaves_a_model = True
+        folder.begin(self.image.name, self.devices.pool)
+        folder.make(self.creation_timeout, progress)
+
+    def discard(self) -> None:
+        """Remove the model that a job made for it. No other server is given that."""
+        if self._own_model:
+            self._own_model.remove()
 
     def pin(self, variable: str = CORES_VARIABLE, cores: int | None = None) -> None:
         """Leave pinning to the cluster, which a variable of the pod's own would override."""
@@ -229,6 +286,10 @@ class PodLaunch(ContainerLaunch):
         if not (self._cluster.template.mounts("/dev/shm") or self.in_volume("/dev/shm")):
             memory = options.shared_memory(self.engine_options)
             manifest.mount(manifest.add_volume(emptyDir=memory), "/dev/shm")
+        if self.output_in_the_pod and not self.leaves_a_model:
+            manifest.mount(manifest.add_volume(emptyDir={}), self.output_in_the_pod)
+        for folder, mount in self._shares:
+            folder.mount(manifest, mount.source, mount.target, mount.read_only)
         self._copies.add_folder(self.workspace)
         for name, text in self.files.items():
             self._copies.add_file(f"{self.workspace}/{name}", text.encode())

@@ -8,11 +8,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from pytest_neuron.errors import InputError
+from pytest_neuron.runtimes.kubernetes.health import probe_for
 from pytest_neuron.runtimes.kubernetes.manifest import PodManifest
 
 _HONOURED = (
     *("cap_add", "cap_drop", "cpu_quota", "entrypoint", "group_add", "ipc_mode", "mem_limit"),
-    *("security_opt", "shm_size", "user"),
+    *("healthcheck", "hostname", "security_opt", "shm_size", "user"),
 )
 _SECURITY_OPTIONS: dict[str, dict[str, object]] = {
     "no-new-privileges": {"allowPrivilegeEscalation": False},
@@ -52,6 +53,10 @@ def shared_memory(options: Mapping[str, Any]) -> dict[str, str]:
 
 
 def apply(options: Mapping[str, Any], manifest: PodManifest) -> None:
+    if "hostname" in options:
+        manifest.spec["hostname"] = options["hostname"]
+    if "healthcheck" in options:
+        manifest.container["readinessProbe"] = probe_for(options["healthcheck"])
     if "mem_limit" in options:
         manifest.limit("memory", _quantity("mem_limit", options["mem_limit"]))
     if "cpu_quota" in options:

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from pathlib import Path
 
 from pytest_neuron.core.devices import Devices
 from pytest_neuron.core.launch import Image
 from pytest_neuron.core.log import Log
-from pytest_neuron.core.runtime import Endpoint, Exit, Runtime, Target, Workload
+from pytest_neuron.core.runtime import Endpoint, Exit, Pending, Runtime, Target, Workload
 from pytest_neuron.errors import InputError
 from pytest_neuron.runtimes.kubernetes import troubles
 from pytest_neuron.runtimes.kubernetes.cluster import Cluster
+from pytest_neuron.runtimes.kubernetes.commons import PodCommons
 from pytest_neuron.runtimes.kubernetes.connection import ClusterError
+from pytest_neuron.runtimes.kubernetes.folders import SharedFolder
 from pytest_neuron.runtimes.kubernetes.images import Contents, look_into
 from pytest_neuron.runtimes.kubernetes.launch import PodLaunch, share_of
 from pytest_neuron.runtimes.kubernetes.nodes import Pool
@@ -31,6 +34,9 @@ class KubernetesRuntime(Runtime[PodLaunch]):
         self._contents: dict[str, Contents] = {}
         # All that it has started, by tag.
         self.pods: dict[str, Pod] = {}
+        # The group of each member, by its tag.
+        self._groups: dict[str, PodCommons] = {}
+        self._jobs_models: dict[Path, SharedFolder] = {}
 
     @property
     def address(self) -> str:
@@ -51,7 +57,7 @@ class KubernetesRuntime(Runtime[PodLaunch]):
         assert image
         share = share_of(devices)
         look = functools.partial(self._contents_of, image.name, share.pool)
-        return PodLaunch(tag, image, share, self._cluster, look)
+        return PodLaunch(tag, image, share, self._cluster, look, self._jobs_models)
 
     def _contents_of(self, image: str, pool: Pool) -> Contents:
         if image not in self._contents:
@@ -59,7 +65,20 @@ class KubernetesRuntime(Runtime[PodLaunch]):
             self._contents[image] = look_into(self._cluster, image, pool, timeout, self._progress)
         return self._contents[image]
 
+    def commons(self, tag: str) -> PodCommons:
+        return PodCommons(self._cluster, self._groups)
+
+    def place(self, launch: PodLaunch) -> Pending | None:
+        return self._groups[launch.tag].place(launch)
+
     def start(self, launch: PodLaunch, log: Log, on_end: Callable[[Exit], None]) -> Workload:
+        group = self._groups.get(launch.tag)
+        start = group.start if group else self._start_alone
+        self.pods[launch.tag] = start(launch, log, on_end)
+        return self.pods[launch.tag]
+
+    def _start_alone(self, launch: PodLaunch, log: Log, on_end: Callable[[Exit], None]) -> Pod:
+        launch.refuse_named_volumes()
         manifest = launch.build(log.redact)
         launch.manifest = manifest
         launch.facts["pod"] = manifest.name
@@ -69,8 +88,7 @@ class KubernetesRuntime(Runtime[PodLaunch]):
             if error.is_in_doubt:
                 self._cluster.tags_in_doubt.add(launch.tag)
             raise troubles.failure_after(error, "could not be started") from None
-        self.pods[launch.tag] = Pod(self._cluster, manifest.name, launch, log, on_end)
-        return self.pods[launch.tag]
+        return Pod(self._cluster, manifest.name, launch, log, on_end)
 
     def route(self, launch: PodLaunch, target: Target) -> Endpoint:
         """A pod is reached at its own address, since our forward is on this machine."""
@@ -90,7 +108,11 @@ class KubernetesRuntime(Runtime[PodLaunch]):
         for pod in pods:
             if not pod.state.is_gone:
                 pod.begin_stop(grace, patience)
-        return "; ".join(filter(None, [pod.stop(grace, patience) for pod in pods])) or None
+        leftovers = [pod.stop(grace, patience) for pod in pods]
+        for member, group in list(self._groups.items()):
+            if is_under(member, tag):
+                leftovers.append(group.withdraw(member))
+        return "; ".join(filter(None, leftovers)) or None
 
     def close(self) -> None:
         for pod in self.pods.values():

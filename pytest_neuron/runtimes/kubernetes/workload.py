@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import math
 import tarfile
 import tempfile
@@ -14,13 +15,14 @@ from pathlib import Path
 
 from pytest_neuron.core.log import Log
 from pytest_neuron.core.readiness import Failure, Reason
-from pytest_neuron.core.runtime import Endpoint, Exit, Pending, Workload
+from pytest_neuron.core.runtime import Endpoint, Exit, Health, Pending, Workload
 from pytest_neuron.runtimes.kubernetes import scripts, troubles
 from pytest_neuron.runtimes.kubernetes.cluster import Cluster
 from pytest_neuron.runtimes.kubernetes.connection import ClusterError
 from pytest_neuron.runtimes.kubernetes.deadlock import describe_deadlock
 from pytest_neuron.runtimes.kubernetes.forward import Forward
 from pytest_neuron.runtimes.kubernetes.grant import Grant
+from pytest_neuron.runtimes.kubernetes.health import health_reader
 from pytest_neuron.runtimes.kubernetes.launch import PodLaunch
 from pytest_neuron.runtimes.kubernetes.logs import LogReader
 from pytest_neuron.runtimes.kubernetes.pending import WAITING_FOR_A_NODE, Wait
@@ -33,10 +35,16 @@ _LONGEST_LOG_LAG = 60.0
 _LONGEST_EXIT_LAG = 10.0
 _LONGEST_PAUSE = 5.0
 _NOT_FETCHED = "ended, but its output could not be fetched"
+# Of a model that stays in the cluster, a kind reads only the settings and the files' names.
+_LARGEST_FILE_OF_SETTINGS = 1 << 20
 _PACK = """
 import sys, tarfile
+def empty_if_large(entry):
+    if entry.size > float(sys.argv[2]):
+        entry.size = 0
+    return entry
 with tarfile.open(fileobj=sys.stdout.buffer, mode="w|", dereference=True) as archive:
-    archive.add(sys.argv[1], ".")
+    archive.add(sys.argv[1], ".", filter=empty_if_large)
 """
 
 
@@ -50,8 +58,12 @@ class Pod(Workload):
         launch: PodLaunch,
         log: Log,
         on_end: Callable[[Exit], None],
+        open_gate: Callable[[], None] = lambda: None,
     ) -> None:
+        """`open_gate` is for a member of a group, whose pod has waited for this start."""
         super().__init__(on_end)
+        self._open_gate = open_gate
+        self._health = health_reader(cluster.connection, launch.engine_options)
         self.name = name
         self.launch = launch
         self._was_seen_to_run = False
@@ -96,6 +108,7 @@ class Pod(Workload):
 
     def _follow(self) -> None:
         try:
+            self._open_gate()
             self._await_start()
             if self.has_run:
                 self._accompany()
@@ -119,7 +132,7 @@ class Pod(Workload):
         wait = Wait(
             cluster.connection,
             cluster.settings.lease_timeout,
-            self._creation_timeout,
+            self.launch.creation_timeout,
             self._find_deadlock,
         )
         while not cluster.watch.wait(self.name, lambda it: it.is_running or it.has_ended, 0.2):
@@ -133,11 +146,6 @@ class Pod(Workload):
     def _find_deadlock(self) -> str | None:
         pods = self._cluster.watch.states()
         return describe_deadlock(self.name, pods, self.launch.devices.pool)
-
-    @property
-    def _creation_timeout(self) -> float:
-        # A short limit on loading is not meant for a pull.
-        return max(self.launch.load_timeout, self._cluster.settings.load_timeout)
 
     def _accompany(self) -> None:
         reader = LogReader(self._cluster.connection, self.name, self._log)
@@ -157,9 +165,11 @@ class Pod(Workload):
     def _fetch_output(self) -> None:
         source = self.launch.output_in_the_pod
         target = self.launch.output
+        largest = _LARGEST_FILE_OF_SETTINGS if self.launch.leaves_a_model else math.inf
         if source and target:
+            fetch = functools.partial(_fetch, self._cluster, self.name, source, target, largest)
             try:
-                _fetch_at_the_end(self._cluster, self.name, source, target, self._await_end)
+                _fetch_at_the_end(self._cluster, self.name, fetch, self._await_end)
             except Failure as failure:
                 self._give_up(failure)
 
@@ -249,6 +259,9 @@ class Pod(Workload):
     def read_file(self, path: str) -> bytes | None:
         return self._cluster.shell(self.name, scripts.READ_FILE, path)
 
+    def health(self) -> Health | None:
+        return self._health.read(self.state) if self._health else Health("unchecked")
+
     # Its end.
 
     def begin_stop(self, grace: float, patience: float) -> Callable[[], str | None]:
@@ -292,7 +305,7 @@ class Pod(Workload):
 
 
 def _fetch_at_the_end(
-    cluster: Cluster, pod: str, source: str, target: Path, await_end: Callable[[float], bool]
+    cluster: Cluster, pod: str, fetch: Callable[[], None], await_end: Callable[[float], bool]
 ) -> None:
     """Bring back what a job wrote to `{out}`, and wait for its pod's end. May raise `Failure`.
 
@@ -303,14 +316,15 @@ def _fetch_at_the_end(
         if await_end(pause):
             return
         pause = min(pause * 1.5, _LONGEST_PAUSE)
-    _fetch(cluster, pod, source, target)
+    fetch()
     while not await_end(0):
         cluster.shell(pod, scripts.LET_END)
         await_end(_LONGEST_PAUSE)
 
 
-def _fetch(cluster: Cluster, pod: str, source: str, target: Path) -> None:
-    command = ["sh", "-c", scripts.PYTHON, _PACK, source]
+def _fetch(cluster: Cluster, pod: str, source: str, target: Path, largest: float) -> None:
+    """Copy a folder here. Files of more than `largest` bytes arrive empty."""
+    command = ["sh", "-c", scripts.PYTHON, _PACK, source, str(largest)]
     try:
         with tempfile.TemporaryFile(dir=target) as spool:
             problem = cluster.connection.run_into(spool, pod, command)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 
 from pytest_neuron.core.readiness import Failure, Reason
+from pytest_neuron.core.runtime import Pending
 from pytest_neuron.errors import hide_expected
 from pytest_neuron.kinds.group import Group
 from pytest_neuron.kinds.roles import Condition
@@ -30,10 +31,12 @@ class GroupStart:
 
     def __init__(self, group: Group, members: Mapping[str, Supervisor]) -> None:
         self._members = members
+        self._name = group._name()
         self._roles = group._roles()
         self._entry = members[group.entry]
         self._health = HealthWatch(members, self._roles)
         self._asking_since: float | None = None
+        self._pending: Pending | None = None
         self._begun: list[str] = []
         # The members that have failed or been stopped, in that order.
         self._lost = [name for name, member in members.items() if member.status.failure]
@@ -55,8 +58,10 @@ class GroupStart:
         self._news.set()
 
     def _run(self) -> None:
-        began = time.monotonic()
         try:
+            if not self._wait_for(self._all_have_their_places):
+                return
+            began = time.monotonic()
             if self._wait_for(self._advance) and self._wait_for(self._entry_answers):
                 self.load_seconds = time.monotonic() - began
         except BaseException as error:
@@ -74,6 +79,12 @@ class GroupStart:
                 break
             self._news.wait(_LOOK_EVERY)
         return not self._lost
+
+    def _all_have_their_places(self) -> bool:
+        """No member starts before all can, so that no group runs on half of its cores."""
+        answers = [member.take_its_place() for member in self._members.values()]
+        self._pending = next(filter(None, answers), None)
+        return self._pending is None
 
     def _advance(self) -> bool:
         """Begin those that need wait no longer. Says whether all are ready and healthy."""
@@ -122,7 +133,9 @@ class GroupStart:
         """Returns once every member is ready, or one never will be."""
         while not self._is_over.wait(1):
             loading = self._loading()
-            if loading:
+            if self._pending:
+                self._entry.reporter.progress(f"{self._name}: {self._pending}")
+            elif loading:
                 context = loading[0].context
                 text = f"{context.name} on {context.portion.devices}: {context.phases.current}"
                 if len(loading) > 1:
