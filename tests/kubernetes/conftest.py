@@ -4,6 +4,7 @@ from support import api_server
 from support.cluster import LIMITED
 from support.cluster_extras import SHARED, Volume
 
+from pytest_neuron.runtimes.kubernetes import release
 from pytest_neuron.runtimes.kubernetes.mechanisms import DEVICE_PLUGIN
 
 
@@ -28,6 +29,12 @@ def volume(_cluster):
 def with_volume(volume, template):
     """A template that names it."""
     return template(volumes=[SHARED])
+
+
+@pytest.fixture
+def _no_probes(monkeypatch):
+    """Saves the seconds of each release check, where they are beside the point."""
+    monkeypatch.setattr(release.ReleaseCheck, "run", lambda *_: release.unverified("not tried"))
 
 
 @pytest.fixture

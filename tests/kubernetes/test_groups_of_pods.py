@@ -8,18 +8,12 @@ import pytest
 from support.cluster import WITH_NODES
 from support.waiting import eventually
 
-from pytest_neuron import VLLM, Group, HTTPServer, Job, LoadError
-from pytest_neuron.runtimes.kubernetes import gathering, release
+from pytest_neuron import VLLM, Group, HTTPServer, Job, JobError, LoadError
+from pytest_neuron.runtimes.kubernetes import gathering
 
 pytestmark = pytest.mark.cluster
 
 FILE_SERVER = "python3 -u -m http.server {port} --directory /"
-
-
-@pytest.fixture
-def _no_probes(monkeypatch):
-    """Saves the seconds of each release check, where they are beside the point."""
-    monkeypatch.setattr(release.ReleaseCheck, "run", lambda *_: release.unverified("not tried"))
 
 
 @pytest.fixture
@@ -86,6 +80,25 @@ def test_a_member_that_finds_no_node_is_named_and_none_runs(cluster, on_cluster)
     assert cluster.pods() == []
 
 
+def test_a_part_is_given_back_in_time_though_no_rival_is_seen(cluster, on_cluster, monkeypatch):
+    monkeypatch.setattr(gathering, "LONGEST_HOLD", 0.1)
+    monkeypatch.setattr(gathering, "LOOK_FOR_RIVALS_EVERY", 0.3)
+    monkeypatch.setattr(gathering, "SHORTEST_PAUSE", 0)
+    wide = HTTPServer(FILE_SERVER, image=cluster.bare, ready_path="/", cores=3)
+    harness = on_cluster(lease_timeout=3600)
+    group = harness.launch(Group({"a": wide, "b": wide}), wait=False)
+    placed = set()
+
+    def has_tried_twice():
+        placed.update(pod.name for pod in cluster.pods() if pod.node)
+        return len(placed) > 1
+
+    eventually(has_tried_twice)
+    group.stop()
+    group.assert_cores_released()
+    assert cluster.pods() == []
+
+
 @pytest.mark.usefixtures("_no_probes")
 def test_two_runs_that_each_hold_half_both_get_their_turn(cluster, on_cluster, monkeypatch):
     monkeypatch.setattr(gathering, "LOOK_FOR_RIVALS_EVERY", 0.3)
@@ -128,6 +141,15 @@ def test_a_job_leaves_its_server_a_model_that_is_too_large_to_copy(
     assert len(weights) > 4 * 10**6
     server.stop()
     assert volume.folders() == []
+
+
+def test_a_job_that_fails_leaves_nothing_on_the_volume(
+    cluster, on_cluster, with_volume, volume, bare
+):
+    export = Job(["sh", "-c", "echo half > {out}/weights; exit 3"], image=bare, cores=0)
+    with pytest.raises(JobError, match="exited with code 3"):
+        on_cluster(kube_template=with_volume).launch(VLLM(export, image=bare, cores=1))
+    assert (cluster.pods(), volume.folders()) == ([], [])
 
 
 def test_nothing_of_a_group_outlives_a_killed_run(cluster, cluster_runs, with_volume, volume, bare):

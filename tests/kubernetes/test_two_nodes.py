@@ -63,6 +63,7 @@ def test_the_manual_s_replicas_behind_nginx(cluster, second, on_cluster, real):
     assert [name for name in group if f" {name} " in "".join(listed)] == [far, "proxy"]
 
 
+@pytest.mark.usefixtures("_no_probes")
 def test_dynamo_s_prefill_and_decode(cluster, second, on_cluster, with_volume, real):
     def mocker(cores, batch_size):
         command = f"{dynamo.MOCKER} --max-num-seqs {batch_size}"
@@ -77,4 +78,4 @@ def test_dynamo_s_prefill_and_decode(cluster, second, on_cluster, with_volume, r
     group.assert_cores_in_use()
     assert len(set(dynamo.workers_that_answer(group).values())) == 2
     group.stop()
-    group.assert_cores_released()
+    assert [group[name].exit_code for name in group] == [0, 0, 0]

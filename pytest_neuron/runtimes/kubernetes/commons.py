@@ -11,6 +11,7 @@ from pytest_neuron.core.commons import MemberSetup
 from pytest_neuron.core.log import Log
 from pytest_neuron.core.readiness import Failure, Reason
 from pytest_neuron.core.runtime import Exit, Pending
+from pytest_neuron.errors import EngineError
 from pytest_neuron.runtimes.kubernetes import gate
 from pytest_neuron.runtimes.kubernetes.cluster import Cluster
 from pytest_neuron.runtimes.kubernetes.folders import SharedFolder
@@ -141,15 +142,12 @@ class PodCommons:
 
     def _forget(self, ended: _Member) -> None:
         """Take its names away, since its address may now be given to a stranger's pod."""
-
-        def tell(member: _Member) -> None:
-            pod = member.pod
-            if pod and pod.state.is_running and not pod.is_stopping:
-                gate.rewrite_hosts(self._cluster, pod.name, self._hosts_of(member))
-
         with self._writing_hosts, ThreadPoolExecutor(8) as pool:
             ended.has_ended = True
-            list(pool.map(tell, self._members.values()))
+            for member in self._members.values():
+                pod = member.pod
+                if pod and pod.state.is_running and not pod.is_stopping:
+                    pool.submit(gate.rewrite_hosts, self._cluster, pod.name, self._hosts_of(member))
 
     # Its end.
 
@@ -165,5 +163,9 @@ class PodCommons:
         return self._cluster.remove(pods, self._cluster.settings.release_timeout)
 
     def close(self) -> None:
+        # Nothing sweeps a member that was stopped before it had asked for its place.
+        leftovers = [self.withdraw(tag) for tag in self._members]
         if self._folder:
             self._folder.remove()
+        for leftover in filter(None, leftovers):
+            raise EngineError(leftover)

@@ -178,14 +178,20 @@ class PodLaunch(ContainerLaunch):
         assert self.output
         assert self.output_in_the_pod
         folder = SharedFolder(self._cluster, "a job's model")
-        self._jobs_models[self.output] = folder
+        self._own_model = folder
         self.share(folder, _OUT, self.output_in_the_pod, read_only=False)
         self.leaves_a_model = True
         folder.begin(self.image.name, self.devices.pool)
         folder.make(self.creation_timeout, progress)
 
+    def hand_on_model(self) -> None:
+        """After a job's good end: keep what it wrote, for the server that will mount it."""
+        if self.leaves_a_model and self._own_model and self.output and any(self.output.iterdir()):
+            self._jobs_models[self.output] = self._own_model
+            self._own_model = None
+
     def discard(self) -> None:
-        """Remove the model that a job made for it. No other server is given that."""
+        """Remove a server's model, which no other is given, or what a failed job wrote of one."""
         if self._own_model:
             self._own_model.remove()
 

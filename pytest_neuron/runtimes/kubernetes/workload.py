@@ -115,6 +115,8 @@ class Pod(Workload):
             exit = troubles.exit_of(self.state, self.is_stopping)
             if self._failure:
                 exit = dataclasses.replace(exit, failure=self._failure)
+            elif exit.code == 0:
+                self.launch.hand_on_model()
         except Failure as failure:
             # Or the cluster would go on trying, and might yet start it.
             self._give_up(failure)
