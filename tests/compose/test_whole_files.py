@@ -121,9 +121,9 @@ REFUSED = [
     (alone("secrets: [s]", "secrets: {s: {external: true}}"), {}, "s under secrets is external"),
     (alone("secrets: [s]", "secrets: {s: {environment: NOPE}}"), {}, "NOPE, which is not set"),
     (
-        alone("deploy: {resources: {reservations: {devices: [{capabilities: [gpu]}]}}}"),
+        alone("deploy: {resources: {reservations: {devices: [{capabilities: [tpu]}]}}}"),
         {},
-        "deploy.resources.reservations.devices can't be honoured",
+        "devices that are not NVIDIA's GPUs can't be honoured",
     ),
     (alone("devices: [/dev/neuron0]"), {}, "nothing would show that it has loaded"),
     (alone("command: vllm serve m --host localhost"), {}, "listens on localhost"),

@@ -561,3 +561,34 @@ def test_a_damaged_file_gives_a_spec_or_an_error_of_ours(write, data):
     except NeuronError:
         return
     assert spec.cores == 2 or key == "aws.amazon.com/neuroncore"
+
+
+def on_gpus(amount, in_pod=None, **container):
+    return pod(in_pod, resources={"limits": {"nvidia.com/gpu": amount}}, **container)
+
+
+@pytest.mark.parametrize("amount", [2, "2", "2000m"])
+def test_a_limit_of_gpus_sizes_the_lease(write, amount):
+    env = [{"name": "NVIDIA_VISIBLE_DEVICES", "value": "all"}]
+    llm = on_gpus(amount, {"runtimeClassName": "nvidia"}, env=env)
+    spec = VLLM.from_manifest(write(pod(name="cache", resources={}), llm), model="org/m")
+    assert (spec.devices, spec._origin.family, dict(spec.env)) == (2, "nvidia", {})
+
+
+def test_a_manifest_for_gpus_can_be_tried_without_them(write):
+    spec = VLLM.from_manifest(write(on_gpus(1)), model="m", ignore="nvidia.com/gpu", cores=2)
+    assert (spec.cores, spec._origin.family) == (2, None)
+
+
+@pytest.mark.parametrize(
+    ("limits", "message"),
+    [
+        ({"nvidia.com/gpu": 0.5}, "0.5, which is no whole number"),
+        ({"nvidia.com/gpu": 1, "aws.amazon.com/neuron": 1}, "beside a Neuron resource"),
+        ({"nvidia.com/gpu.shared": 1}, "the resource nvidia.com/gpu.shared"),
+        ({"nvidia.com/mig-1g.10gb": 1}, "the resource nvidia.com/mig-1g.10gb"),
+    ],
+)
+def test_only_whole_gpus_are_read(write, limits, message):
+    with pytest.raises(InputError, match=message):
+        VLLM.from_manifest(write(pod(resources={"limits": limits})), model="org/m")

@@ -20,6 +20,8 @@ from pytest_neuron.util.words import split_line
 
 __tracebackhide__ = hide_expected
 
+_GPU_LISTS = ("NVIDIA_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
+
 
 @dataclass(frozen=True, kw_only=True)
 class Deployed:
@@ -52,7 +54,7 @@ class Deployed:
 
     def common_arguments(self) -> dict[str, Any]:
         """Returns the arguments that every kind of spec takes."""
-        replaced_by_lease = (*PINNING_VARIABLES, HOOK_DEVICES)
+        replaced_by_lease = (*PINNING_VARIABLES, HOOK_DEVICES, *_GPU_LISTS)
         env = {name: value for name, value in self.env.items() if name not in replaced_by_lease}
         return {
             "command": self.as_written,

@@ -56,6 +56,7 @@ def spec_of_service(
             path.name,
             has_its_command(_entrypoint_of(service), overrides),
             keys_left_out(project, name, ignore, is_alone=True),
+            service.family,
         )
         spec = spec_class(**service_arguments(reader, service, overrides))
     except InputError as error:
@@ -146,6 +147,9 @@ def _size_of_lease(
     reader: DeploymentReader, service: Service, deployed: Deployed
 ) -> dict[str, int]:
     """Asks for as many cores as the service could see: TGI's choice of a build depends on that."""
+    if service.gpus:
+        return {"devices": len(service.gpus.ids or ()) or reader.cores_for(deployed) or 1}
+
     cores = deployed.cores_in_variables()
     if cores:
         return {"cores": cores}

@@ -41,7 +41,9 @@ def spec_arguments(
     )
     container = read_container(path, name, changes)
     has_its_command = deployed.has_its_command(container.command, overrides)
-    overrides["_origin"] = Origin(os.path.basename(path), has_its_command, container.left_out)
+    family = "nvidia" if container.gpus else None
+    file_name = os.path.basename(path)
+    overrides["_origin"] = Origin(file_name, has_its_command, container.left_out, family)
     overrides["_lifecycle"] = container.lifecycle
     try:
         return _arguments(reader, container, volumes, overrides)
@@ -90,12 +92,14 @@ def _as_text(value: object) -> str | None:
 
 
 def _size_of_lease(container: Container, server: Deployed) -> dict[str, int]:
+    if container.gpus:
+        return {"devices": container.gpus}
     # Such a pod would see no device on a cluster, so a pass with cores would mislead.
     if not container.neuron:
         raise InputError(
             "its container asks for neither aws.amazon.com/neuron nor aws.amazon.com/neuroncore, "
-            "and claims no Neuron device; pass cores=... or devices=..., or cores=0 if it "
-            "needs none"
+            "claims no Neuron device, and has no nvidia.com/gpu; pass cores=... or devices=..., "
+            "or cores=0 if it needs none"
         )
     cores = server.cores_in_variables()
     if cores:

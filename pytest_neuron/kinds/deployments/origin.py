@@ -27,6 +27,8 @@ class Origin:
     has_its_command: bool
     # The names of the parts that a test runs without.
     left_out: tuple[str, ...]
+    # `nvidia` if it asks for GPUs, which makes a test of it a GPU test.
+    family: str | None = None
 
 
 @dataclass(frozen=True)

@@ -87,7 +87,9 @@ class _Reader:
             spec._set("_secrets", secrets)
             ignore = self._overrides[name]["ignore"]
             left_out = keys_left_out(self._project, name, ignore, is_alone=False)
-            spec._set("_origin", Origin(self._file_name, has_its_command=True, left_out=left_out))
+            family = self._services[name].service.family
+            origin = Origin(self._file_name, has_its_command=True, left_out=left_out, family=family)
+            spec._set("_origin", origin)
         servers = {name: one for name, one in self._services.items() if not specs[name]._is_job}
         members.refuse_shared_cores(servers, self._overrides)
         stages = []

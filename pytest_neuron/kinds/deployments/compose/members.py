@@ -79,7 +79,7 @@ def spec_of(placed: Placed, spec_class: type[Spec], overrides: Mapping[str, Any]
     given["docker"] = added_to(placed.options, given, "docker")
     is_stock = issubclass(spec_class, _STOCK)
     is_hidden = is_stock and _OTHER_WAYS_TO_DEVICES.intersection(overrides["ignore"])
-    if not (_is_sized(given) or _sees_neuron(placed) or is_hidden):
+    if not (_is_sized(given) or _sees_neuron(placed) or service.gpus or is_hidden):
         given["cores"] = 0
     if is_stock:
         _refuse_loopback(placed, given)
@@ -158,19 +158,23 @@ def refuse_shared_cores(
             if device:
                 both = f"the replicas of {name}" if other is placed else f"{other_name} and {name}"
                 raise InputError(
-                    f"{both} would compete for the cores of {device}. If they do share it, give "
+                    f"{both} would compete for {device}. If they do share it, give "
                     f"each its part, as in services={{{name!r}: {{'cores': 1}}}}"
                 )
         earlier.append((name, placed))
 
 
 def _contested_by(one: Placed, other: Placed) -> str | None:
+    if one.service.gpus and other.service.gpus:
+        shared = one.service.gpus.surely_used & other.service.gpus.surely_used
+        return f"GPU {min(shared)}" if shared else None
     devices = [set(_neuron_devices(placed)) for placed in (one, other)]
     cores = [_visible_cores(placed) for placed in (one, other)]
     # A core's number depends on the devices that its container sees.
     if all(cores) and (devices[0] != devices[1] or cores[0].isdisjoint(cores[1])):
         return None
-    return min(devices[0] & devices[1], default=None)
+    shared = devices[0] & devices[1]
+    return f"the cores of {min(shared)}" if shared else None
 
 
 def _visible_cores(placed: Placed) -> set[int]:

@@ -13,6 +13,12 @@ from typing import Any
 from pytest_neuron.core.launch import NAMED_VOLUME
 from pytest_neuron.errors import InputError
 from pytest_neuron.kinds.deployments.compose.config import Project
+from pytest_neuron.kinds.deployments.compose.gpus import (
+    GpuRequest,
+    is_for_nvidia,
+    is_gpu_node,
+    read_gpus,
+)
 from pytest_neuron.kinds.deployments.compose.lifecycle import read_lifecycle
 from pytest_neuron.kinds.deployments.origin import Lifecycle
 from pytest_neuron.util.files import read_text
@@ -52,6 +58,7 @@ class Service:
     # As a spec takes them.
     volumes: Mapping[str, str]
     neuron_devices: list[str]
+    gpus: GpuRequest | None
     # The container's own TCP ports.
     ports: list[int]
     expose: list[int]
@@ -61,6 +68,11 @@ class Service:
     files: Mapping[str, str] = field(repr=False)
     secrets: list[SecretText]
     lifecycle: Lifecycle | None
+
+    @property
+    def family(self) -> str | None:
+        """The `family` that a test of it needs, if its file says."""
+        return "nvidia" if self.gpus else None
 
 
 def stated_keys(project: Project, name: str, ignore: Collection[str]) -> dict[str, Any]:
@@ -89,9 +101,13 @@ def service_of(project: Project, stated: Mapping[str, Any]) -> Service:
     mounts = keys.pop("volumes", [])
     devices = keys.pop("devices", [])
     file_mounts, files, secrets = _take_files(project, keys)
+    gpu_request = _take_gpus(keys, devices, environment)
+    if gpu_request and gpu_request.capabilities:
+        capabilities = ",".join(gpu_request.capabilities)
+        environment = environment | {"NVIDIA_DRIVER_CAPABILITIES": capabilities}
     options = _take_options(keys) | _limits(keys.pop("deploy", {}))
     options["tmpfs"] = _tmpfs(keys.pop("tmpfs", []), mounts)
-    options["devices"] = [_device_option(device) for device in devices if not _is_neuron(device)]
+    options["devices"] = [_device_option(device) for device in devices if not _is_leased(device)]
     service = Service(
         image=keys.pop("image", None),
         is_built=bool(keys.pop("build", None)),
@@ -101,6 +117,7 @@ def service_of(project: Project, stated: Mapping[str, Any]) -> Service:
         working_dir=keys.pop("working_dir", None),
         volumes=_volumes(project, [*mounts, *file_mounts]),
         neuron_devices=[device["source"] for device in devices if _is_neuron(device)],
+        gpus=gpu_request,
         ports=_tcp_ports(f"{port['target']}/{port['protocol']}" for port in keys.pop("ports", [])),
         expose=_tcp_ports(keys.pop("expose", [])),
         options={name: value for name, value in options.items() if value},
@@ -121,8 +138,8 @@ def refusal(what: str, *keys: str) -> InputError:
 
 
 def _refuse_the_rest(keys: dict[str, Any]) -> None:
-    if keys.get("runtime") in ("neuron", "runc"):
-        del keys["runtime"]  # the Neuron runtime only adds devices, as the lease does
+    if keys.get("runtime") in ("neuron", "nvidia", "runc"):
+        del keys["runtime"]  # the vendors' runtimes only add devices, as the lease does
     known = (*_FOR_A_GROUP, *_WITHOUT_EFFECT, "stop_grace_period")
     refused = [key for key in keys if key not in known and not key.startswith("x-")]
     if refused:
@@ -187,7 +204,7 @@ def _limits(deploy: Mapping[str, Any]) -> dict[str, Any]:
     reservations = resources.get("reservations", {})
     known = {"resources", "replicas", "labels", "restart_policy", *_ONLY_FOR_SWARM}
     refused = deploy.keys() - known
-    for key in reservations.keys() - {"memory", "cpus"}:
+    for key in reservations.keys() - {"memory", "cpus", "devices"}:
         refused.add(f"resources.reservations.{key}")
     if refused:
         raise refusal(f"deploy.{min(refused)}", "deploy")
@@ -198,6 +215,29 @@ def _limits(deploy: Mapping[str, Any]) -> dict[str, Any]:
         "mem_reservation": int(reservations.get("memory", 0)),
     }
     return {name: value for name, value in options.items() if value}
+
+
+def _take_gpus(
+    keys: dict[str, Any], devices: list[dict[str, str]], environment: Mapping[str, str | None]
+) -> GpuRequest | None:
+    reservations = keys.get("deploy", {}).get("resources", {}).get("reservations", {})
+    reserved = reservations.get("devices", [])
+    stated = keys.pop("gpus", [])
+    if not all(map(is_for_nvidia, stated)):
+        raise refusal("`gpus` of another vendor than NVIDIA", "gpus")
+    if not all(map(is_for_nvidia, reserved)):
+        raise refusal("a reservation of devices that are not NVIDIA's GPUs", "deploy")
+    request = read_gpus([*stated, *reserved], devices, keys.get("runtime"), environment)
+    if request and any(map(_is_neuron, devices)):
+        raise InputError(
+            "it asks for both GPUs and Neuron devices, and a run has one sort; leave out one "
+            "with ignore=[...]"
+        )
+    return request
+
+
+def _is_leased(device: Mapping[str, str]) -> bool:
+    return _is_neuron(device) or is_gpu_node(device)
 
 
 def _is_neuron(device: Mapping[str, str]) -> bool:
@@ -266,7 +306,7 @@ def _source_of(project: Project, mount: Mapping[str, Any]) -> str | None:
     if mount["type"] == "volume":
         return NAMED_VOLUME + _engine_name(project, mount)
     path: str = os.path.normpath(mount["source"])
-    if re.fullmatch(r"/+dev(/neuron[0-9]+)?", path):
+    if re.fullmatch(r"/+dev(/(neuron|nvidia)[0-9]+)?", path):
         raise InputError(
             f"the volume of {path} would show devices that are not leased; list them "
             f"under `devices:`, or {_MOUNT_IT_YOURSELF}"

@@ -23,8 +23,10 @@ from pytest_neuron.kinds.deployments.manifests.schema import (
 )
 from pytest_neuron.kinds.deployments.manifests.volumes import Volumes
 from pytest_neuron.kinds.deployments.manifests.workloads import (
+    GPU_RESOURCE,
     NEURON_RESOURCES,
     Manifest,
+    asks_for_gpus,
     asks_for_neuron,
     has_claims,
 )
@@ -77,6 +79,7 @@ class Container:
     probe: tuple[int, str] | None
     # The count of `cores` or of `devices`, or neither.
     neuron: dict[str, int]
+    gpus: int
     memory_limit: int | None
     millicpu_limit: int | None
     security: SecurityContext
@@ -129,6 +132,13 @@ def _read(manifest: Manifest, changes: Changes, where: str) -> Container:
 
     lifecycle = read_lifecycle(pod, spec, refusals)
     limits = spec.resources.limits
+    neuron = _neuron(spec, claims, refusals)
+    gpus = _gpus(spec, bool(neuron), refusals)
+    # NVIDIA's runtime only adds the GPUs, as the lease does.
+    if pod.runtime_class_name == "nvidia":
+        refusals.leave_out("runtimeClassName")
+    elif pod.runtime_class_name:
+        refusals.add("`runtimeClassName` in the pod", "runtimeClassName")
     container = Container(
         where=where,
         image=spec.image,
@@ -139,7 +149,8 @@ def _read(manifest: Manifest, changes: Changes, where: str) -> Container:
         volumes=volumes,
         ports=[port.container_port for port in spec.ports if port.protocol == "TCP"],
         probe=_probe(lifecycle, refusals) if changes.needs_probe else None,
-        neuron=_neuron(spec, claims, refusals),
+        neuron=neuron,
+        gpus=gpus,
         memory_limit=_limit(limits, "memory", 1),
         millicpu_limit=_limit(limits, "cpu", 1000),
         security=_security(pod, spec, refusals),
@@ -152,7 +163,7 @@ def _read(manifest: Manifest, changes: Changes, where: str) -> Container:
 
 
 def _choose_container(pod: PodSpec, refusals: Refusals) -> dict[str, Any]:
-    """The one that asks for Neuron cores, or else one with a claim, or else the first."""
+    """The one that asks for Neuron cores, or else has a claim, or else asks for GPUs."""
     containers = pod.containers
     if len(containers) > 1:
         for name in sorted(refusals.ignored & {str(one.get("name")) for one in containers}):
@@ -161,7 +172,7 @@ def _choose_container(pod: PodSpec, refusals: Refusals) -> dict[str, Any]:
     if not containers:
         raise InputError("its pod has no containers")
     likeliest = [*filter(asks_for_neuron, containers), *filter(has_claims, containers)]
-    chosen = (likeliest or containers)[0]
+    chosen = (likeliest or list(filter(asks_for_gpus, containers)) or containers)[0]
     for one in pod.init_containers:
         refusals.add(f"the init container {one.get('name')}", str(one.get("name")))
     for one in containers:
@@ -182,7 +193,7 @@ def _set_core_size(env: dict[str, str | None], lnc: int) -> None:
 def _neuron(spec: ContainerSpec, claims: Claims, refusals: Refusals) -> dict[str, int]:
     counts = {"devices": claims.devices} if claims.devices else {}
     for resource, quantity in (spec.resources.requests | spec.resources.limits).items():
-        if resource in _USUAL_RESOURCES:
+        if resource in (*_USUAL_RESOURCES, GPU_RESOURCE):
             continue
         thousandths = amount(quantity, resource, 1000)
         if not thousandths:
@@ -198,6 +209,17 @@ def _neuron(spec: ContainerSpec, claims: Claims, refusals: Refusals) -> dict[str
         else:
             counts[NEURON_RESOURCES[resource]] = thousandths // 1000
     return counts
+
+
+def _gpus(spec: ContainerSpec, has_neuron: bool, refusals: Refusals) -> int:
+    quantity = (spec.resources.requests | spec.resources.limits).get(GPU_RESOURCE, 0)
+    thousandths = amount(quantity, GPU_RESOURCE, 1000)
+    if thousandths and (has_neuron or GPU_RESOURCE in refusals.ignored):
+        refusals.add(f"{GPU_RESOURCE}, beside a Neuron resource", GPU_RESOURCE)
+        return 0
+    if thousandths % 1000:
+        raise InputError(f"{GPU_RESOURCE} is {quantity}, which is no whole number")
+    return thousandths // 1000
 
 
 def _limit(limits: Mapping[str, Any], name: str, scale: int) -> int | None:

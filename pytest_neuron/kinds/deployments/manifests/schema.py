@@ -251,6 +251,7 @@ class PodSpec(Partial, frozen=True):
     volumes: list[dict[str, Any]] = []
     security_context: dict[str, Any] = {}
     resource_claims: list[PodClaim] = []
+    runtime_class_name: str = ""
     termination_grace_period_seconds: Count | None = None
     host_ipc: bool = msgspec.field(default=False, name="hostIPC")
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import base64
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ NEURON_RESOURCES = {
     "aws.amazon.com/neuron": "devices",
     "aws.amazon.com/neurondevice": "devices",
 }
+GPU_RESOURCE = "nvidia.com/gpu"
 _PATHS_TO_THE_POD = {
     "Pod": ("spec",),
     "Deployment": ("spec", "template", "spec"),
@@ -102,7 +103,8 @@ class Manifest:
         if name is None:
             on_neuron = [one for one in workloads if one.has_container(asks_for_neuron)]
             claiming = [one for one in workloads if one.has_container(has_claims)]
-            fitting = on_neuron or claiming or workloads
+            on_gpus = [one for one in workloads if one.has_container(asks_for_gpus)]
+            fitting = on_neuron or claiming or on_gpus or workloads
         else:
             fitting = [one for one in workloads if str(name).lower() in one.names()]
         if not fitting:
@@ -116,10 +118,18 @@ class Manifest:
 
 
 def asks_for_neuron(container: object) -> bool:
+    return _asks_for(container, NEURON_RESOURCES)
+
+
+def asks_for_gpus(container: object) -> bool:
+    return _asks_for(container, [GPU_RESOURCE])
+
+
+def _asks_for(container: object, resources: Iterable[str]) -> bool:
     limits = _mapping_at(container, "resources", "limits")
     requests = _mapping_at(container, "resources", "requests")
     stated = requests | limits
-    return any(stated.get(resource) not in (None, 0, "0") for resource in NEURON_RESOURCES)
+    return any(stated.get(resource) not in (None, 0, "0") for resource in resources)
 
 
 def has_claims(container: object) -> bool:
