@@ -20,8 +20,8 @@ from pytest_neuron.kinds.images import choose_image
 from pytest_neuron.kinds.spec import Spec
 from pytest_neuron.runtimes.kubernetes.allocator import ClusterLeases
 from pytest_neuron.runtimes.kubernetes.cluster import Cluster
+from pytest_neuron.runtimes.kubernetes.families import UNKNOWN
 from pytest_neuron.runtimes.kubernetes.folders import shared_volume
-from pytest_neuron.runtimes.kubernetes.nodes import UNKNOWN
 from pytest_neuron.settings import Settings
 
 __tracebackhide__ = hide_expected

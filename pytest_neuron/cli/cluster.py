@@ -16,7 +16,8 @@ from pytest_neuron.runtimes.kubernetes.connection import ClusterError
 from pytest_neuron.runtimes.kubernetes.discovery import find_mechanism
 from pytest_neuron.runtimes.kubernetes.manifest import PodManifest
 from pytest_neuron.runtimes.kubernetes.mechanisms import DRA, Mechanism
-from pytest_neuron.runtimes.kubernetes.nodes import Node, Pool
+from pytest_neuron.runtimes.kubernetes.nodes import Node
+from pytest_neuron.runtimes.kubernetes.pool import Pool
 from pytest_neuron.runtimes.kubernetes.quota import is_over_quota
 from pytest_neuron.settings import Settings
 from pytest_neuron.util.ranges import count

@@ -13,11 +13,12 @@ from pytest_neuron.cli.cluster import check_cluster
 from pytest_neuron.core.values import Need
 from pytest_neuron.errors import EngineError, Unsuitable
 from pytest_neuron.runtimes.kubernetes import runtime
+from pytest_neuron.runtimes.kubernetes.families import INSTANCE_TYPE
 from pytest_neuron.runtimes.kubernetes.grant import Device, Grant, read_grant
 from pytest_neuron.runtimes.kubernetes.images import Contents
 from pytest_neuron.runtimes.kubernetes.mechanisms import DEVICE_PLUGIN, DRA
 from pytest_neuron.runtimes.kubernetes.mechanisms.device_plugin import CORES, DEVICES
-from pytest_neuron.runtimes.kubernetes.nodes import INSTANCE_TYPE, Pool
+from pytest_neuron.runtimes.kubernetes.pool import Pool
 from pytest_neuron.runtimes.kubernetes.release import ReleaseCheck
 from pytest_neuron.runtimes.kubernetes.share import Share
 

@@ -9,10 +9,10 @@ from pytest_neuron import VLLM, HTTPServer, LoadError
 from pytest_neuron.core.values import Need
 from pytest_neuron.errors import InputError, Unsuitable
 from pytest_neuron.runtimes.kubernetes import runtime
+from pytest_neuron.runtimes.kubernetes.families import INSTANCE_TYPE
 from pytest_neuron.runtimes.kubernetes.images import Contents
 from pytest_neuron.runtimes.kubernetes.manifest import PodManifest
 from pytest_neuron.runtimes.kubernetes.mechanisms.device_plugin import CORES, DEVICES
-from pytest_neuron.runtimes.kubernetes.nodes import INSTANCE_TYPE
 
 SIZE_ONE = {"name": "NEURON_LOGICAL_NC_CONFIG", "value": "1"}
 

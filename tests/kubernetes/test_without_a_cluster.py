@@ -23,12 +23,14 @@ from pytest_neuron.core.values import Constraints, Need
 from pytest_neuron.errors import EngineError, InputError, NoEvidence, Unsuitable
 from pytest_neuron.runtimes.kubernetes import deadlock, pending, retries, runtime, troubles
 from pytest_neuron.runtimes.kubernetes.connection import ClusterError
+from pytest_neuron.runtimes.kubernetes.families import INSTANCE_TYPE
 from pytest_neuron.runtimes.kubernetes.grant import read_grant
 from pytest_neuron.runtimes.kubernetes.images import Contents
 from pytest_neuron.runtimes.kubernetes.logs import LogReader
 from pytest_neuron.runtimes.kubernetes.mechanisms import DRA
 from pytest_neuron.runtimes.kubernetes.mechanisms.device_plugin import DEVICES
-from pytest_neuron.runtimes.kubernetes.nodes import INSTANCE_TYPE, Node, Nodes, Pool
+from pytest_neuron.runtimes.kubernetes.nodes import Node, Nodes
+from pytest_neuron.runtimes.kubernetes.pool import Pool
 from pytest_neuron.runtimes.kubernetes.room import Room
 from pytest_neuron.runtimes.kubernetes.template import Template
 from pytest_neuron.runtimes.kubernetes.watch import PodState

@@ -14,8 +14,9 @@ from unittest import mock
 import yaml
 
 from pytest_neuron.runtimes.kubernetes.connection import ClusterError, Connection
+from pytest_neuron.runtimes.kubernetes.families import INSTANCE_TYPE
 from pytest_neuron.runtimes.kubernetes.mechanisms.device_plugin import CORES
-from pytest_neuron.runtimes.kubernetes.nodes import INSTANCE_TYPE, SIMULATED
+from pytest_neuron.runtimes.kubernetes.nodes import SIMULATED
 from pytest_neuron.runtimes.kubernetes.watch import PodState
 from pytest_neuron.simulator import chip
 from support.images import CHECKOUT

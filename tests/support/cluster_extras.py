@@ -5,7 +5,7 @@ import copy
 import shlex
 import subprocess
 
-from pytest_neuron.runtimes.kubernetes.nodes import INSTANCE_TYPE
+from pytest_neuron.runtimes.kubernetes.families import INSTANCE_TYPE
 from pytest_neuron.runtimes.kubernetes.watch import PodState
 from support.cluster import _PLUGIN
 from support.images import CHECKOUT

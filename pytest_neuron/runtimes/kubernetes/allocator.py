@@ -14,7 +14,7 @@ from pytest_neuron.core.values import Constraints, Need, Release, Settlement, wo
 from pytest_neuron.errors import InputError, LeaseError, hide_expected
 from pytest_neuron.runtimes.kubernetes.cluster import Cluster
 from pytest_neuron.runtimes.kubernetes.discovery import find_mechanism
-from pytest_neuron.runtimes.kubernetes.nodes import Pool
+from pytest_neuron.runtimes.kubernetes.pool import Pool
 from pytest_neuron.runtimes.kubernetes.portion import PodPortion
 from pytest_neuron.runtimes.kubernetes.release import unverified
 from pytest_neuron.runtimes.kubernetes.room import Room

@@ -1,4 +1,4 @@
-"""Calls to one namespace of a cluster. Only this file uses the client, which is an extra.
+"""Calls to one namespace of a cluster. The client is an extra, so it is imported late.
 
 Objects are plain JSON: the client's typed methods are slow to import, and refuse valid manifests.
 """
@@ -9,11 +9,8 @@ import contextlib
 import functools
 import io
 import json
-import logging
-import logging.handlers
 import os
 import re
-import socket
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -26,9 +23,10 @@ from typing import IO, Any, TypeVar
 import urllib3
 
 from pytest_neuron.errors import InputError
+from pytest_neuron.runtimes.kubernetes.channels import Channels, copy_output
+from pytest_neuron.runtimes.kubernetes.kubeconfig import open_client
 from pytest_neuron.runtimes.kubernetes.retries import ClusterError as ClusterError
 from pytest_neuron.runtimes.kubernetes.retries import Retries
-from pytest_neuron.util.redaction import redact
 
 Object = dict[str, Any]
 Result = TypeVar("Result")
@@ -36,8 +34,6 @@ Result = TypeVar("Result")
 CONTAINER = "main"
 TIMEOUT = 30.0
 _CHANNELS = "v4.channel.k8s.io"
-_STDOUT = 1
-_STATUS = 3
 _LONGEST_OUTPUT = 1 << 24
 _GROUPS = {"jobs": "apis/batch/v1", "resourceclaimtemplates": "apis/resource.k8s.io/v1"}
 # However little time is left, an attempt gets this long.
@@ -47,38 +43,6 @@ _PAUSE_BETWEEN_LOGINS = 2.0
 _RENEW = "Renew the context's credentials."
 _GRANT = "If a right is missing, grant the Role in pytest-neuron's ci/kubernetes-role.yaml."
 _MISSING_RIGHT = re.compile(r"cannot \w+ resource")
-
-
-class Channels:
-    """A websocket to a pod. Each message belongs to a numbered channel."""
-
-    def __init__(self, websocket: Any, failures: tuple[type[Exception], ...]) -> None:
-        self._websocket = websocket
-        self._failures = failures
-
-    def __iter__(self) -> Iterator[tuple[int, bytes]]:
-        """Ends when the connection does, for whatever reason."""
-        with contextlib.suppress(*self._failures):
-            while message := self._websocket.recv():
-                yield message[0], message[1:]
-
-    def send(self, channel: int, data: bytes) -> bool:
-        """Send data on a channel. False once the connection has ended."""
-        try:
-            self._websocket.send_binary(bytes([channel]) + data)
-        except self._failures:
-            return False
-        return True
-
-    def interrupt(self) -> None:
-        """Wake a thread that is reading."""
-        connection = self._websocket.sock
-        if connection:
-            with contextlib.suppress(OSError):
-                connection.shutdown(socket.SHUT_RDWR)
-
-    def close(self) -> None:
-        self._websocket.shutdown()
 
 
 @dataclass(frozen=True)
@@ -100,7 +64,7 @@ class Connection:
         self.context = context
         self.namespace = namespace
         self._files = os.environ.get("KUBECONFIG") or "~/.kube/config"
-        self._client = _open_client(self._files, context)
+        self._client = open_client(self._files, context)
         self._logging_in = threading.Lock()
         self._next_login = 0.0
         self.retries = Retries()
@@ -206,7 +170,7 @@ class Connection:
             if time.monotonic() < self._next_login:
                 return
             try:
-                client = _open_client(self._files, self.context)
+                client = open_client(self._files, self.context)
             finally:
                 self._next_login = time.monotonic() + _PAUSE_BETWEEN_LOGINS
             if client.configuration.host == self._client.configuration.host:
@@ -314,7 +278,7 @@ class Connection:
             file.seek(0)
             file.truncate()
             with contextlib.closing(self._open_channels(pod, "exec", query, time_left)) as channels:
-                return _copy_output(channels, file, limit)
+                return copy_output(channels, file, limit)
 
         try:
             return self._reach(pod, attempt, patience, is_moot)
@@ -351,75 +315,3 @@ def _on_a_thread(function: Callable[[], Result]) -> futures.Future[Result]:
 
     threading.Thread(target=call, daemon=True).start()
     return future
-
-
-def _copy_output(channels: Channels, file: IO[bytes], limit: int | None) -> str | None:
-    for channel, data in channels:
-        if channel == _STDOUT:
-            file.write(data)
-        if limit and file.tell() > limit:
-            return "it printed too much"
-        if channel == _STATUS and data:
-            problem: str | None = json.loads(data).get("message")
-            return problem
-    raise ClusterError("the connection to the pod ended before its command did")
-
-
-def _open_client(files: str, context: str) -> Any:
-    try:
-        from kubernetes import client, config
-    except ImportError:
-        raise InputError(
-            "--neuron-runtime=kubernetes needs the client: pip install 'kubernetes>=37,<38'"
-        ) from None
-    import yaml
-
-    configuration = client.Configuration()
-    try:
-        with _logged_errors() as errors:
-            config.load_kube_config(files, context, configuration, persist_config=False)
-    except config.ConfigException:
-        raise InputError(_why_no_context(files, context)) from None
-    except (yaml.YAMLError, OSError, AttributeError, KeyError, TypeError) as error:
-        # The error's own text may quote a token.
-        raise InputError(
-            f"{files} can't be read as a kubeconfig ({type(error).__name__}); check it with "
-            "`kubectl config view`"
-        ) from None
-    if errors:
-        redact.add_env(os.environ)
-        said = redact(errors[0].getMessage())
-        raise ClusterError(f"context {context} got no credentials: {said}", "Log in again.")
-    # A proxy drops a silent connection, and a compile is silent for long.
-    configuration.keep_alive = True
-    configuration.retries = False
-    configuration.connection_pool_maxsize = 64
-    return client.ApiClient(configuration)
-
-
-@contextlib.contextmanager
-def _logged_errors() -> Iterator[list[logging.LogRecord]]:
-    """Collect the client's logged errors. If its credentials fail, it only logs that."""
-    handler = logging.handlers.BufferingHandler(capacity=1000)
-    handler.setLevel(logging.ERROR)
-    handler.addFilter(lambda record: record.module == "kube_config")
-    logging.getLogger().addHandler(handler)
-    try:
-        yield handler.buffer
-    finally:
-        logging.getLogger().removeHandler(handler)
-
-
-def _why_no_context(files: str, context: str) -> str:
-    from kubernetes.config import ConfigException, kube_config
-
-    try:
-        merged = kube_config.KubeConfigMerger(files).config
-    except ConfigException:
-        merged = None
-    if merged is None:
-        return f"there is no kubeconfig at {files}; set KUBECONFIG"
-    names = [one["name"] for one in merged.value["contexts"]]
-    if context in names:
-        return f"context {context} in {files} is incomplete, or names a file that is missing"
-    return f"{files} has no context {context}; it has {', '.join(names) or 'none'}"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from pytest_neuron.runtimes.kubernetes.nodes import Pool
+from pytest_neuron.runtimes.kubernetes.pool import Pool
 from pytest_neuron.runtimes.kubernetes.watch import PodState
 from pytest_neuron.util.ranges import count
 

@@ -13,7 +13,7 @@ from pytest_neuron.runtimes.kubernetes.cluster import Cluster
 from pytest_neuron.runtimes.kubernetes.connection import ClusterError, Object
 from pytest_neuron.runtimes.kubernetes.images import await_start
 from pytest_neuron.runtimes.kubernetes.manifest import PodManifest
-from pytest_neuron.runtimes.kubernetes.nodes import Pool
+from pytest_neuron.runtimes.kubernetes.pool import Pool
 from pytest_neuron.runtimes.kubernetes.template import Template
 
 VOLUME = "shared"

@@ -8,7 +8,8 @@ import socket
 import threading
 from collections.abc import Callable
 
-from pytest_neuron.runtimes.kubernetes.connection import Channels, ClusterError, Connection
+from pytest_neuron.runtimes.kubernetes.channels import Channels
+from pytest_neuron.runtimes.kubernetes.connection import ClusterError, Connection
 
 _DATA = 0
 _ERROR = 1

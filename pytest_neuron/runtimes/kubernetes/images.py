@@ -14,8 +14,8 @@ from pytest_neuron.runtimes.kubernetes import scripts, troubles
 from pytest_neuron.runtimes.kubernetes.cluster import Cluster
 from pytest_neuron.runtimes.kubernetes.connection import ClusterError
 from pytest_neuron.runtimes.kubernetes.manifest import PodManifest
-from pytest_neuron.runtimes.kubernetes.nodes import Pool
 from pytest_neuron.runtimes.kubernetes.pending import Wait
+from pytest_neuron.runtimes.kubernetes.pool import Pool
 from pytest_neuron.runtimes.kubernetes.watch import PodState
 
 # What the pod adds, which is not the image's.

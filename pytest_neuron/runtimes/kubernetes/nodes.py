@@ -2,61 +2,37 @@
 
 from __future__ import annotations
 
-import dataclasses
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta, timezone
 from http import HTTPStatus
 
 from pytest_neuron.core.values import Constraints, Need
-from pytest_neuron.errors import EngineError, InputError, OtherChip, Unsuitable
+from pytest_neuron.errors import EngineError, OtherChip, Unsuitable
 from pytest_neuron.runtimes.kubernetes.connection import ClusterError, Connection, Object
+from pytest_neuron.runtimes.kubernetes.families import (
+    CORES_PER_DEVICE,
+    FIXED_CORE_SIZE,
+    HYPERPOD,
+    INSTANCE_TYPE,
+    INSTANCE_TYPES,
+    PHYSICAL_CORES,
+    UNKNOWN,
+    family_of,
+)
 from pytest_neuron.runtimes.kubernetes.mechanisms import (
     DEVICE_PLUGIN,
     MECHANISMS,
     Mechanism,
     Offer,
-    Request,
 )
+from pytest_neuron.runtimes.kubernetes.pool import Pool
 from pytest_neuron.util.ranges import count
 
-INSTANCE_TYPE = "node.kubernetes.io/instance-type"
 # On nodes whose devices are a stand-in's.
 SIMULATED = "pytest-neuron/simulated"
-UNKNOWN = "unknown"
-
-# An autoscaler may start any of these, so they count although no node is of the type now.
-_SIZES = {
-    "inf1": ("xlarge", "2xlarge", "6xlarge", "24xlarge"),
-    "inf2": ("xlarge", "8xlarge", "24xlarge", "48xlarge"),
-    "trn1": ("2xlarge", "32xlarge"),
-    "trn1n": ("32xlarge",),
-    "trn2": ("3xlarge", "48xlarge"),
-    "trn2n": ("48xlarge",),
-    "trn2u": ("48xlarge",),
-    "trn3": ("3xlarge", "48xlarge"),
-}
-_INSTANCE_TYPES = [f"{name}.{size}" for name, sizes in _SIZES.items() for size in sizes]
-_CORES_PER_DEVICE = {"inf1": 4, "inf2": 2, "trn1": 2, "trn2": 4, "trn3": 4, UNKNOWN: 2}
-_FIXED_CORE_SIZE = ("inf1", "inf2", "trn1")
-# A device of the other families has so many physical cores, which are paired by default.
-_PHYSICAL_CORES = 8
-_USUAL_CORE_SIZE = 2
-# SageMaker HyperPod puts this before each instance type.
-_HYPERPOD = "ml."
 # For a new node to get its device plugin or its DRA driver.
 _TIME_TO_JOIN = timedelta(minutes=10)
-
-
-def family_of(name: str) -> str:
-    """The family of an instance type, or of a name such as `trn1n`."""
-    return name[:4] if name[:4] in _CORES_PER_DEVICE else UNKNOWN
-
-
-def labels_of(instance_types: Iterable[str]) -> list[str]:
-    """Every way in which a node's label may spell these types."""
-    return [prefix + name for name in instance_types for prefix in ("", _HYPERPOD)]
 
 
 @dataclass(frozen=True)
@@ -75,107 +51,11 @@ class Node:
     @property
     def lnc(self) -> int | None:
         """The logical core size that its launch template has fixed, on a chip that has several."""
-        if family_of(self.instance_type) in (*_FIXED_CORE_SIZE, UNKNOWN):
+        if family_of(self.instance_type) in (*FIXED_CORE_SIZE, UNKNOWN):
             return None
         if self.mechanism.sets_core_size or not (self.cores and self.devices):
             return None
-        return _PHYSICAL_CORES * self.devices // self.cores
-
-
-@dataclass(frozen=True)
-class Pool:
-    """The nodes of one family that a pod may run on."""
-
-    family: str = UNKNOWN
-    # Empty for any.
-    instance_types: tuple[str, ...] = ()
-    cores_per_device: int = 2
-    # Of all its nodes together; None if they can't be read, or none is up.
-    cores: int | None = None
-    # The logical core size that its pods get, where that is known and the chip has several.
-    lnc: int | None = None
-    # The nodes of these types that have another size.
-    avoided: tuple[str, ...] = ()
-    # Where no type is required, those that have Neuron devices.
-    likely_types: tuple[str, ...] = ()
-    mechanism: Mechanism = DEVICE_PLUGIN
-
-    @property
-    def names(self) -> tuple[str, ...]:
-        """The names that choose this pool again."""
-        return tuple(sorted({name.partition(".")[0] for name in self.instance_types}))
-
-    @property
-    def key(self) -> str:
-        """Pods of one key want the same nodes, and count their cores alike."""
-        return f"{self.family}, {self.mechanism.name}, core size {self.lnc or 'as it is'}"
-
-    def at_core_size(self, lnc: int | None) -> Pool:
-        """The pool as pods of this size see it, if they may choose."""
-        if not self.mechanism.sets_core_size or self.family in _FIXED_CORE_SIZE:
-            return self
-        if self.family == UNKNOWN:
-            return dataclasses.replace(self, lnc=lnc)
-        lnc = lnc or _USUAL_CORE_SIZE
-        per_device = _PHYSICAL_CORES // lnc
-        cores = self.cores and self.cores * per_device // self.cores_per_device
-        return dataclasses.replace(self, cores_per_device=per_device, cores=cores, lnc=lnc)
-
-    def check_core_size(self, need: Need) -> None:
-        """Refuse a size at which the device plugin's ids could name a neighbour's cores."""
-        if not need.lnc or need.lnc == self.lnc or self.family in _FIXED_CORE_SIZE:
-            return
-        if self.lnc:
-            raise InputError(
-                f"{need} can't be had on this test's nodes, which have size {self.lnc}; "
-                f"mark the test with @pytest.mark.neuron(lnc={need.lnc})"
-            )
-        if need.lnc == 1 and need.cores:
-            raise InputError(
-                f"{need} would name a neighbour's cores on a node of size 2, and no node could be "
-                "seen to have size 1. Ask for whole devices, as in devices=1, or grant "
-                "ci/kubernetes-nodes-role.yaml"
-            )
-
-    def width(self, need: Need) -> int:
-        """The need in cores."""
-        amount = need.cores or need.devices or 1
-        if isinstance(amount, tuple):
-            amount = len(amount)
-        if not need.cores:
-            amount *= self.cores_per_device
-        if need.earlier:
-            return max(amount, self.width(need.earlier))
-        return amount
-
-    def footprint(self, need: Need) -> int:
-        """The cores that others can't have while a pod has this need."""
-        cores = self.width(need)
-        if self.mechanism.gives_single_cores:
-            return cores
-        return self.cores_in(self.whole_devices_for(cores))
-
-    def cores_in(self, request: Request) -> int:
-        return request.amount * (self.cores_per_device if request.of_devices else 1)
-
-    def request_for(self, need: Need) -> Request:
-        amount = need.cores or need.devices or 1
-        if isinstance(amount, tuple):
-            noun = "cores" if need.cores else "devices"
-            raise InputError(
-                f"a pod can't choose its {noun}, so {need} can't be had on Kubernetes; give a "
-                f"count, as in {noun}={len(amount)}"
-            )
-        if self.mechanism.gives_single_cores:
-            return self._request(amount, of_devices=not need.cores)
-        return self.whole_devices_for(amount if need.cores else amount * self.cores_per_device)
-
-    def whole_devices_for(self, cores: int) -> Request:
-        devices = math.ceil(cores / self.cores_per_device)
-        return self._request(self.mechanism.round_up(devices, self.family), of_devices=True)
-
-    def _request(self, amount: int, of_devices: bool) -> Request:
-        return Request(amount, of_devices, self.family, self.instance_types, self.lnc)
+        return PHYSICAL_CORES * self.devices // self.cores
 
 
 class Nodes:
@@ -197,7 +77,7 @@ class Nodes:
 
     @classmethod
     def read(cls, connection: Connection, selector: dict[str, str]) -> Nodes:
-        pinned_type = selector.get(INSTANCE_TYPE, "").removeprefix(_HYPERPOD) or None
+        pinned_type = selector.get(INSTANCE_TYPE, "").removeprefix(HYPERPOD) or None
         labels = ",".join(f"{name}={value}" for name, value in selector.items())
         try:
             listed = connection.call("GET", "/api/v1/nodes", labelSelector=labels)["items"]
@@ -236,10 +116,10 @@ class Nodes:
         of_the_unseen = self.mechanism or DEVICE_PLUGIN
         if self.known is None and not present:
             if not wanted.families:
-                return [Pool(likely_types=tuple(_INSTANCE_TYPES), mechanism=of_the_unseen)]
-            present = set(_INSTANCE_TYPES)
+                return [Pool(likely_types=tuple(INSTANCE_TYPES), mechanism=of_the_unseen)]
+            present = set(INSTANCE_TYPES)
         present = set(filter(wanted.allows, present))
-        allowed = present | set(filter(wanted.allows, _INSTANCE_TYPES))
+        allowed = present | set(filter(wanted.allows, INSTANCE_TYPES))
         # Only older software runs on inf1.
         families = sorted(set(map(family_of, present)), key=lambda name: (name == "inf1", name))
         pools = []
@@ -256,7 +136,7 @@ class Nodes:
         return [pool.at_core_size(lnc) for pool in pools]
 
     def _why_not(self, pool: Pool, nodes: list[Node], needs: Sequence[Need]) -> str | None:
-        if pool.family in _FIXED_CORE_SIZE and any(need.lnc == 2 for need in needs):
+        if pool.family in FIXED_CORE_SIZE and any(need.lnc == 2 for need in needs):
             return f"{pool.family} has only logical core size 1"
         is_fixed = pool.lnc and not pool.mechanism.sets_core_size
         if is_fixed and any(need.lnc not in (None, pool.lnc) for need in needs):
@@ -289,7 +169,7 @@ class Nodes:
 def _pool_of(family: str, types: set[str], alike: list[Node], lnc: int | None) -> Pool:
     """The pool of those among the nodes that have this core size."""
     nodes = [node for node in alike if node.lnc == lnc]
-    per_device = _CORES_PER_DEVICE[family]
+    per_device = CORES_PER_DEVICE[family]
     if nodes[0].cores and nodes[0].devices:
         per_device = nodes[0].cores // nodes[0].devices
     return Pool(
@@ -304,9 +184,9 @@ def _pool_of(family: str, types: set[str], alike: list[Node], lnc: int | None) -
 
 
 def _unseen_pool(family: str, types: set[str], needs: Sequence[Need], mechanism: Mechanism) -> Pool:
-    per_device = _CORES_PER_DEVICE[family]
-    if family not in (*_FIXED_CORE_SIZE, UNKNOWN) and any(need.lnc == 1 for need in needs):
-        per_device = _PHYSICAL_CORES
+    per_device = CORES_PER_DEVICE[family]
+    if family not in (*FIXED_CORE_SIZE, UNKNOWN) and any(need.lnc == 1 for need in needs):
+        per_device = PHYSICAL_CORES
     return Pool(family, _selectable(family, types), per_device, mechanism=mechanism)
 
 
@@ -332,7 +212,7 @@ def _name(node: Node) -> str:
 
 def _type_of(node: Object) -> str:
     label: str = node["metadata"].get("labels", {}).get(INSTANCE_TYPE, "")
-    return label.removeprefix(_HYPERPOD)
+    return label.removeprefix(HYPERPOD)
 
 
 def _has_neuron_type(node: Object) -> bool:
@@ -368,7 +248,7 @@ def _node_of(node: Object, offers: Mapping[Mechanism, dict[str, Offer] | None]) 
     cores = offer.cores
     healthy = offer.healthy
     if cores is None:
-        per_device = _CORES_PER_DEVICE[family_of(_type_of(node))]
+        per_device = CORES_PER_DEVICE[family_of(_type_of(node))]
         cores = offer.devices * per_device
         healthy *= per_device
     is_simulated = SIMULATED in node["metadata"].get("labels", {})

@@ -14,7 +14,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from pytest_neuron.runtimes.kubernetes.nodes import Pool
+from pytest_neuron.runtimes.kubernetes.pool import Pool
 from pytest_neuron.util.waiting import backoff
 
 

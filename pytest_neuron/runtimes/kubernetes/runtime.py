@@ -18,7 +18,7 @@ from pytest_neuron.runtimes.kubernetes.connection import ClusterError
 from pytest_neuron.runtimes.kubernetes.folders import SharedFolder
 from pytest_neuron.runtimes.kubernetes.images import Contents, look_into
 from pytest_neuron.runtimes.kubernetes.launch import PodLaunch, share_of
-from pytest_neuron.runtimes.kubernetes.nodes import Pool
+from pytest_neuron.runtimes.kubernetes.pool import Pool
 from pytest_neuron.runtimes.kubernetes.workload import Pod
 from pytest_neuron.util.tags import is_under
 

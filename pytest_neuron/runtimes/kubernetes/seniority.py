@@ -9,8 +9,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from pytest_neuron.runtimes.kubernetes.deadlock import FAMILY, process_of
+from pytest_neuron.runtimes.kubernetes.families import UNKNOWN
 from pytest_neuron.runtimes.kubernetes.gate import has_passed_gate
-from pytest_neuron.runtimes.kubernetes.nodes import UNKNOWN
 from pytest_neuron.runtimes.kubernetes.watch import PodState
 
 # The annotations of a member's pod. A group keeps its turn through all its tries.

@@ -9,9 +9,10 @@ from pathlib import Path
 from pytest_neuron.core.devices import Devices, Node
 from pytest_neuron.core.values import Need
 from pytest_neuron.core.variables import LNC_VARIABLE
+from pytest_neuron.runtimes.kubernetes.families import UNKNOWN
 from pytest_neuron.runtimes.kubernetes.grant import Grant
 from pytest_neuron.runtimes.kubernetes.mechanisms import Request
-from pytest_neuron.runtimes.kubernetes.nodes import UNKNOWN, Pool
+from pytest_neuron.runtimes.kubernetes.pool import Pool
 
 
 @dataclass(frozen=True)
