@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import shutil
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,7 +15,9 @@ from pytest_neuron.errors import InputError
 from pytest_neuron.util.files import write_atomically
 from pytest_neuron.util.locking import locked
 
-_FILE = "bisect.json"
+# One for each command, by its digest, since its arguments may hold a secret.
+_FILE = "bisect-{}.json"
+_DIGITS = 16
 _TRIALS = "trials"
 
 
@@ -37,8 +38,6 @@ class Ends:
 class Progress:
     """All that a bisect has learnt."""
 
-    # A digest of the command, since its arguments may hold a secret.
-    command: str
     # The id of each image that was run, by its name.
     images: dict[str, str] = field(default_factory=dict)
     ends: Ends | None = None
@@ -48,40 +47,36 @@ class Progress:
 
 
 class Journal:
-    """The folder that `--out` names."""
+    """The folder that `--out` names. Nothing in it is removed, since trials take hours."""
 
-    def __init__(self, folder: Path, command: str) -> None:
-        self._file = folder / _FILE
+    def __init__(self, folder: Path, digest: str) -> None:
+        self._file = folder / _FILE.format(digest[:_DIGITS])
         self.trials = folder / _TRIALS
-        self.progress = Progress(command)
+        self.progress = Progress()
 
     def resume(self, id_of: Callable[[str], str | None]) -> str | None:
-        """Takes up an unfinished bisect, or starts afresh. Says which, if there was one."""
-        earlier = None
-        with contextlib.suppress(OSError, msgspec.DecodeError):
-            earlier = msgspec.json.decode(self._file.read_bytes(), type=Progress)
+        """Takes up this command's unfinished bisect, or starts afresh. Says which, if in doubt."""
+        earlier = _unfinished(self._file)
         note = None
-        if earlier and earlier.ends and not earlier.is_finished:
-            obstacle = self._why_not(earlier, earlier.ends, id_of)
+        if earlier:
+            obstacle = self._why_not(earlier, id_of)
             if obstacle is None:
                 self.progress = earlier
                 return f"resuming the bisect in {self._file.parent}"
             note = f"starting afresh, because {obstacle}"
+        elif any(map(_unfinished, _journals_in(self._file.parent))):
+            note = "starting afresh; the unfinished bisect here had other arguments or settings"
         self.save()
-        if self.trials.exists():
-            shutil.rmtree(self.trials)
         return note
 
-    def _why_not(
-        self, earlier: Progress, ends: Ends, id_of: Callable[[str], str | None]
-    ) -> str | None:
-        if earlier.command != self.progress.command:
-            return "the command or its settings have changed"
-        if not (self.trials / ends.baseline).is_dir():
+    def _why_not(self, earlier: Progress, id_of: Callable[[str], str | None]) -> str | None:
+        assert earlier.ends
+        if not (self.trials / earlier.ends.baseline).is_dir():
             return "its reports are gone"
         for name, image_id in earlier.images.items():
-            if id_of(name) != image_id:
-                return f"{name} is no longer known to be the image that was tried"
+            # A cluster has ids of another kind. Where the engine can't say, the next trial does.
+            if image_id.startswith("sha256:") and id_of(name) not in (None, image_id):
+                return f"{name} is no longer the image that was tried"
         return None
 
     def new_trial(self) -> Path:
@@ -95,8 +90,20 @@ class Journal:
         write_atomically(self._file, msgspec.json.encode(self.progress).decode())
 
 
+def _journals_in(folder: Path) -> list[Path]:
+    return list(folder.glob(_FILE.format("[0-9a-f]" * _DIGITS)))
+
+
+def _unfinished(file: Path) -> Progress | None:
+    with contextlib.suppress(OSError, msgspec.DecodeError):
+        progress = msgspec.json.decode(file.read_bytes(), type=Progress)
+        if progress.ends and not progress.is_finished:
+            return progress
+    return None
+
+
 @contextlib.contextmanager
-def open_journal(folder: Path, command: str) -> Iterator[Journal]:
+def open_journal(folder: Path, digest: str) -> Iterator[Journal]:
     """Holds the folder, which must be new, empty or an earlier bisect's."""
     with contextlib.ExitStack() as stack:
         try:
@@ -108,6 +115,6 @@ def open_journal(folder: Path, command: str) -> Iterator[Journal]:
             raise InputError(
                 f"--out needs a folder; can't make {folder}: {error.strerror}"
             ) from None
-        if any(folder.iterdir()) and not (folder / _FILE).exists():
+        if any(folder.iterdir()) and not _journals_in(folder):
             raise InputError(f"{folder} has other files in it; give --out a new folder")
-        yield Journal(folder, command)
+        yield Journal(folder, digest)

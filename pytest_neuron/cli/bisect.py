@@ -76,7 +76,9 @@ def bisect(arguments: argparse.Namespace) -> Outcome:
         except KeyboardInterrupt:
             say("interrupted; run the same command again to go on")
             raise
-        journal.progress.is_finished = True
+        if trials.has_gaps:
+            say("not every trial could be judged; the same command goes on from those that were")
+        journal.progress.is_finished = not trials.has_gaps
         journal.save()
     return _outcome_of(answer, journal)
 
@@ -168,7 +170,8 @@ def _search_images(line: list[str], trials: Trials) -> _Answer:
         text = f"the first bad image is one of {', '.join(suspects)}; all but the last were skipped"
         return _Answer(False, text, suspects)
     culprit = line[first_bad]
-    proof = trials.prove(line[last_good], culprit, culprit)
+    proof = trials.confirm(Verdict.BAD, culprit, culprit)
+    trials.confirm(Verdict.GOOD, line[last_good], line[last_good])
     say(f"the last good image is {line[last_good]}; --packages can search between the two")
     return _Answer(True, culprit, suspects, is_smallest=True, proof=proof)
 
@@ -206,7 +209,9 @@ def _search_packages(
         culprits = find_culprits(len(changes), trial)
         chosen = [changes[place] for place in sorted(culprits.members)]
         title = f"the mix with {_listed(chosen)}"
-        proof = trials.prove(orders.good, title, functools.partial(build, chosen))
+        proof = trials.confirm(Verdict.BAD, title, functools.partial(build, chosen))
+        # Not the good image itself: a mix differs from that in more, such as its cold cache.
+        trials.confirm(Verdict.GOOD, "the mix with no change", functools.partial(build, []))
     return _answer_with(chosen, culprits, proof)
 
 

@@ -54,6 +54,8 @@ class Trial:
     folder: Path
     result: Comparison
     shown: dict[Symptom, Finding] = field(default_factory=dict)
+    # Why it was bad, or skipped.
+    why: str = ""
 
 
 class Trials:
@@ -63,6 +65,8 @@ class Trials:
         self._orders = orders
         self._journal = journal
         self._progress = journal.progress
+        # Whether a trial could not be judged, so that the same command may yet learn more.
+        self.has_gaps = False
 
     @property
     def ends(self) -> Ends:
@@ -93,7 +97,7 @@ class Trials:
         else:
             raise CantTell(f"{bad} did not show the same finding twice; see {again.folder}")
         ends = Ends(tests, sought, findings, baseline=again.folder.name)
-        self._expect(Verdict.GOOD, good, good, ends)
+        self.confirm(Verdict.GOOD, good, good, ends)
         self._progress.ends = ends
         self._journal.save()
 
@@ -104,25 +108,28 @@ class Trials:
             return self._progress.verdicts[key]
         say(f"trying {title}")
         verdict, trial = self._try(source, self.ends)
-        # A skip that was not the image's own doing is worth another try.
-        if verdict is not Verdict.SKIP or trial.shown:
+        if _is_unjudged(verdict, trial):
+            self.has_gaps = True
+        else:
             self._progress.verdicts[key] = verdict
             self._journal.save()
         return verdict
 
-    def prove(self, good: str, title: str, culprit: Source) -> Trial:
-        """Tries both sides of the answer anew, since chance or the host may have misled it."""
-        trial = self._expect(Verdict.BAD, title, culprit, self.ends)
-        self._expect(Verdict.GOOD, good, good, self.ends)
-        return trial
-
-    def _expect(self, wanted: Verdict, title: str, source: Source, ends: Ends) -> Trial:
+    def confirm(
+        self, wanted: Verdict, title: str, source: Source, ends: Ends | None = None
+    ) -> Trial:
+        """Tries an image anew, since chance or the host may have misled the search."""
         say(f"confirming that {title} is {wanted.value}")
-        verdict, trial = self._try(source, ends)
+        verdict, trial = self._try(source, ends or self.ends)
+        if _is_unjudged(verdict, trial):
+            self.has_gaps = True
+            raise CantTell(f"{title} could not be judged: {trial.why}; see {trial.folder}")
         if verdict is not wanted:
+            # No verdict so far can be trusted, so there is nothing to go on from.
+            self.has_gaps = False
             raise CantTell(
-                f"{title} was not {wanted.value} when it was tried again, so the finding "
-                f"may not depend on the image; see {trial.folder}"
+                f"{title} was not {wanted.value} when it was checked, so the finding "
+                f"may not depend on what differs between the images; see {trial.folder}"
             )
         return trial
 
@@ -134,8 +141,8 @@ class Trials:
             with source() as image:
                 trial = self._gate(image, ends.tests, baseline)
             self._progress.images.pop(image, None)
-        verdict, why = verdict_on(trial.result, trial.shown, ends.sought)
-        say(f"  {verdict.value}: {why}" if why else f"  {verdict.value}")
+        verdict, trial.why = verdict_on(trial.result, trial.shown, ends.sought)
+        say(f"  {verdict.value}: {trial.why}" if trial.why else f"  {verdict.value}")
         return verdict, trial
 
     def _gate(self, image: str, tests: list[str], baseline: Path | None) -> Trial:
@@ -171,7 +178,13 @@ class Trials:
     def _note_images(self, report: Report) -> None:
         for name, image_id in _images_in(report):
             if self._progress.images.setdefault(name, image_id) != image_id:
+                self.has_gaps = False
                 raise CantTell(f"{name} became another image during the bisect; run it again")
+
+
+def _is_unjudged(verdict: Verdict, trial: Trial) -> bool:
+    """Tells a skip that was not the image's own doing, as when the engine is down."""
+    return verdict is Verdict.SKIP and not trial.shown
 
 
 def _images_in(report: Report) -> Iterator[tuple[str, str]]:

@@ -4,6 +4,7 @@ import contextlib
 import io
 import itertools
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -242,9 +243,54 @@ def test_it_starts_afresh_after_a_change(world, bisect, interrupted, monkeypatch
     elif change == "variable":
         monkeypatch.setenv("PYTEST_NEURON_DEVICES", "0")
     else:
-        Path("neuron-bisect/bisect.json").write_text('{"comm')
+        next(Path("neuron-bisect").glob("*.json")).write_text('{"imag')
     assert bisect(*LINE, *more) == (0, "culprit: v5")
     assert len(world.runs) == 10
+
+
+def test_another_command_loses_no_trial_and_no_progress(world, bisect, interrupted):
+    reports = {path: path.read_text() for path in Path("neuron-bisect").glob("trials/*/*.json")}
+    assert bisect(*LINE, "--", "-x") == (0, "culprit: v5")
+    assert "the unfinished bisect here had other arguments" in bisect.err
+    assert bisect() == (0, "culprit: v5")
+    assert len(world.runs) == 10 + 4
+    assert reports == {path: path.read_text() for path in reports} != {}
+
+
+def no_engine():
+    raise EngineError("no Docker engine answers")
+
+
+def test_an_outage_of_the_engine_loses_no_progress(world, bisect, interrupted, monkeypatch):
+    with monkeypatch.context() as outage:
+        outage.setattr(command, "TrialImages", no_engine)
+        outage.setattr(world, "behave", lambda report, _: crash(report, category="infrastructure"))
+        assert bisect()[0] == 2
+    assert "the same command goes on" in bisect.err
+    world.runs.clear()
+    assert bisect() == (0, "culprit: v5")
+    assert len(world.runs) == 4
+
+
+def test_an_outage_in_the_last_check_is_named_and_loses_no_progress(world, bisect):
+    def behave(report, version):
+        if len(world.runs) == 10:
+            crash(report, "the engine is down", category="infrastructure")
+        else:
+            crashes_from(5)(report, version)
+
+    world.behave = behave
+    assert re.match("can't tell: v4 could not be judged: .*the engine is down", bisect()[1])
+    assert bisect() == (0, "culprit: v5")
+    assert len(world.runs) == 10 + 2
+
+
+def test_it_goes_on_where_a_cluster_knows_images_by_other_ids(world, bisect, request, monkeypatch):
+    world.ids = {name: name for name in world.ids}
+    monkeypatch.setattr(world, "id_of", lambda image: "sha256:local")
+    request.getfixturevalue("interrupted")
+    assert bisect() == (0, "culprit: v5")
+    assert len(world.runs) == 4
 
 
 def test_a_tag_that_moves_meanwhile_ends_it(world, bisect):
@@ -258,9 +304,6 @@ def test_a_tag_that_moves_meanwhile_ends_it(world, bisect):
 
 
 def test_only_packages_need_an_engine(world, bisect, monkeypatch):
-    def no_engine():
-        raise EngineError("no Docker engine answers")
-
     monkeypatch.setattr(command, "TrialImages", no_engine)
     assert bisect(*ENDS, "--packages")[0] == 2
     assert "--packages builds images, but no Docker engine answers" in bisect.err
@@ -288,6 +331,7 @@ def test_only_packages_need_an_engine(world, bisect, monkeypatch):
 def test_bad_arguments_are_refused_before_any_run(world, bisect, words, complaint):
     Path("trials").mkdir()
     Path("trials/mine.txt").touch()
+    Path("bisect.json").touch()
     with locked("trials", timeout=0):
         assert bisect(*words)[0] == 2
     assert complaint in bisect.err
@@ -332,6 +376,8 @@ class Engine(World):
             "since smaller ones were skipped",
         ),
         (lambda mix: False, 2, "can't tell: the mix with a, b, 1 file of no package (/serve.sh) "),
+        # Every new image has it, as when only the good one's cache is warm.
+        (lambda mix: True, 2, "can't tell: the mix with no change was not good"),
     ],
 )
 def test_the_last_line_says_how_far_the_packages_explain_it(
