@@ -70,17 +70,41 @@ def test_an_added_round_s_logs_belong_to_its_test(base, new, tmp_path):
     [
         ("tests -n auto --dist=load --junitxml j.xml -p no:doctest", "-p no:doctest"),
         ("-n4 --neuron-update-references --neuron-report r.json -m slow tests", "-m slow"),
-        ("tests --ignore tests --neuron-image a=b --neuron-require", "--ignore tests"),
+        ("tests --ignore tests --neuron-image a=b --neuron-keep", "--ignore tests"),
         ("-x tests --override-ini=api_key=hunter22 -o MY_TOKEN=hunter22", None),
     ],
 )
 def test_a_command_keeps_the_options_that_a_test_may_need(pytester, given, kept):
     pytester.mkdir("tests")
     commands = RepeatCommands(pytester.parseconfig(*given.split()), {"vllm": "a", "tgi": "b"})
-    command = commands.of_test("tests/a.py::t", {"a"})
+    command = commands.of_test("tests/a.py::t", {"a"}, ())
     assert "hunter22" not in command
     if kept:
-        assert command == f"python -m pytest tests/a.py::t --neuron-image=vllm=a {kept}"
+        start = "python -m pytest tests/a.py::t --neuron-require --neuron-image=vllm=a"
+        assert command == f"{start} {kept}"
+
+
+@pytest.mark.slow
+def test_a_command_passes_only_if_its_test_does(runs, monkeypatch):
+    runs.write(
+        """
+        @pytest.mark.neuron_server(TGI("a/b"))
+        def test_by_kind(neuron_server): pass
+
+        @pytest.mark.neuron_server(TGI("a/b", image="old"))
+        @pytest.mark.parametrize("turn", [1, 2])
+        def test_by_name(neuron_server, turn):
+            if "SKIP" in os.environ:
+                pytest.skip()
+        """
+    )
+    _, report = runs.report("--neuron-image=tgi=new", "--neuron-image=old=new")
+    command = shlex.split(report["tests"][-1]["repeat"])[3:]
+    assert runs.pytester.runpytest(*command).ret == 0
+    monkeypatch.setenv("SKIP", "")
+    result = runs.pytester.runpytest(*command)
+    result.assert_outcomes(skipped=1)
+    assert result.ret == 1
 
 
 @pytest.mark.slow

@@ -16,7 +16,7 @@ _DROPPED_WITH_A_VALUE = re.compile(
     r"--neuron-(report|log-dir|gate|only|image)|--(junit-?xml|basetemp)"
     r"|-n|--(numprocesses|maxprocesses|dist|tx)"
 )
-_DROPPED = re.compile(r"--neuron-(require|update-references)|-n\w+|-d|--")
+_DROPPED = re.compile(r"--neuron-(require|keep|update-references)|-n\w+|-d|--")
 # Under --dist=loadgroup, some releases of xdist add this to an id.
 _GROUP = re.compile(r"@[^]:/]*$")
 
@@ -39,8 +39,8 @@ class RepeatCommands:
     def of_the_run(self) -> str:
         return self._command(self._paths, self._swaps)
 
-    def of_test(self, nodeid: str, images: Collection[str | None]) -> str:
-        """`images` are those that the test ran, if it came so far."""
+    def of_test(self, nodeid: str, images: Collection[str | None], names: Collection[str]) -> str:
+        """`images` are those that the test ran, if it came so far, and `names` its swaps."""
         if self._has_groups:
             nodeid = _GROUP.sub("", nodeid)
         if redact(nodeid) != nodeid:
@@ -50,12 +50,18 @@ class RepeatCommands:
         if path.startswith(("-", "@")):
             path = f"./{path}"
         swaps = {name: image for name, image in self._swaps.items() if image in images}
+        # A gate gives one image under several names, and a name that goes unused fails the run.
+        own = {name: image for name, image in swaps.items() if name in names}
+        if set(own.values()) == set(swaps.values()):
+            swaps = own
         return self._command([path + colons + name], swaps or self._swaps)
 
     def _command(self, tests: list[str], swaps: Mapping[str, str]) -> str:
         images = [f"--neuron-image={name}={image}" for name, image in swaps.items()]
+        # Without it, the test would skip on a host with no cores, and seem to be mended.
+        words = self._quoted([*tests, "--neuron-require", *images])
         # As the gate runs it, which puts the current folder on the path.
-        return " ".join(["python -m pytest", *self._quoted([*tests, *images]), *self._options])
+        return " ".join(["python -m pytest", *words, *self._options])
 
     def _quoted(self, words: Iterable[str]) -> list[str]:
         return [shlex.quote(self._flags(redact(word))) for word in words]

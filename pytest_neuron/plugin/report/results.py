@@ -50,7 +50,8 @@ class Results:
         self._leaks: list[str] = []
         self._problems: list[str] = []
         self._faults: list[events.FaultFound] = []
-        self._swaps_used: set[str] = set()
+        # The tests during which each one was used.
+        self._swaps_used: dict[str, set[str | None]] = {}
         self._attachments_used: set[str] = set()
         self._hardware_skips: dict[str, str] = {}
         self._reasons_of_other_chips: set[str] = set()
@@ -84,7 +85,7 @@ class Results:
             elif isinstance(event, events.FaultFound):
                 self._add_fault(event)
             elif isinstance(event, events.SwapUsed):
-                self._swaps_used.add(event.name)
+                self._swaps_used.setdefault(event.name, set()).add(test)
             elif isinstance(event, events.AttachmentUsed):
                 self._attachments_used.add(event.name)
             elif isinstance(event, events.OtherChipNeeded):
@@ -151,8 +152,12 @@ class Results:
         unused = {name: image for name, image in swaps.items() if image not in used.values()}
         commands = RepeatCommands(self._config, used | unused)
         report["repeat"] = commands.of_the_run()
+        # Only the test that starts a shared server is seen to use its swap.
+        starters: dict[str, str] = {}
         for test in report["tests"]:
-            test["repeat"] = commands.of_test(test["id"], self._records.images_of(test))
+            users = {test["id"], *(starters.setdefault(key, test["id"]) for key in test["servers"])}
+            names = [name for name, tests in self._swaps_used.items() if tests & users]
+            test["repeat"] = commands.of_test(test["id"], self._records.images_of(test), names)
 
     def _is_complete(self, session: pytest.Session) -> bool:
         if session.shouldstop or session.shouldfail or session.exitstatus not in _ORDERLY_EXITS:
