@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from pytest_neuron.core.accelerators import ACCELERATORS, NEURON, NVIDIA, Accelerator
 from pytest_neuron.errors import InputError
 from pytest_neuron.util.ranges import parse_ids
 from pytest_neuron.util.redaction import redact
@@ -58,6 +59,7 @@ class Suite:
 class Settings:
     """The value of every option, read once. `given` says where each came from."""
 
+    accelerator: Accelerator = NEURON
     devices: tuple[int, ...] | None = None
     cores: tuple[int, ...] | None = None
     require: bool = False
@@ -118,7 +120,10 @@ def read_settings(given: Mapping[str, Given]) -> Settings:
         except InputError as error:
             shown = redact(" ".join(" ".join(setting.values).split()))[:60]
             raise InputError(f"{setting.origin}={shown}: {error}") from None
-    settings = Settings(**values, given={name: given[name] for name in values})
+    origins = {name: given[name] for name in values}
+    if "sim" in values:
+        values["accelerator"] = _simulated_accelerator(values, origins)
+    settings = Settings(**values, given=origins)
     if settings.sim and settings.root != Path("/"):
         raise InputError(
             f"{given['sim'].origin} and {given['root'].origin} both name a host; give only one"
@@ -130,6 +135,17 @@ def read_settings(given: Mapping[str, Given]) -> Settings:
     return settings
 
 
+def _simulated_accelerator(values: Mapping[str, Any], given: Mapping[str, Given]) -> Accelerator:
+    """The instance type decides. AWS names those with GPUs p5, g6 and so on."""
+    implied = NVIDIA if re.match(r"[pg][0-9]", values["sim"]) else NEURON
+    if values.get("accelerator", implied) != implied:
+        raise InputError(
+            f"{given['sim'].origin}={values['sim'][:40]} is no {values['accelerator'].title} host, "
+            f"which {given['accelerator'].origin} asks for; give only one of them"
+        )
+    return implied
+
+
 def refuse_a_standing_simulator(settings: Settings, origin: str | None) -> None:
     """Raise if a setting meant for laptops would turn a hardware run into a simulated one.
 
@@ -137,9 +153,10 @@ def refuse_a_standing_simulator(settings: Settings, origin: str | None) -> None:
     """
     if not (settings.require and settings.sim and origin):
         return
-    if any(_REAL_DEVICES.glob("neuron[0-9]*")):
+    if any(_REAL_DEVICES.glob(f"{settings.accelerator.name}[0-9]*")):
+        hardware = f"{settings.accelerator.title} {settings.accelerator.device}s"
         raise InputError(
-            f"{settings.given['require'].origin} on a host with Neuron devices, but {origin} "
+            f"{settings.given['require'].origin} on a host with {hardware}, but {origin} "
             "selects the simulator, so no test would touch them. Remove that setting, or put "
             f"--neuron-sim={settings.sim} on the command line if you mean to simulate."
         )
@@ -247,6 +264,13 @@ def _runtime(setting: Given) -> str:
     return name
 
 
+def _accelerator(setting: Given) -> Accelerator:
+    name = _text(setting).lower()
+    if name not in ACCELERATORS:
+        raise InputError(f"expected {' or '.join(ACCELERATORS)}")
+    return ACCELERATORS[name]
+
+
 def _namespace(setting: Given) -> str:
     name = _text(setting)
     if not re.fullmatch(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?", name):
@@ -296,6 +320,7 @@ def _sources(setting: Given) -> tuple[str, ...]:
 
 
 _READERS: dict[str, Callable[[Given], object]] = {
+    "accelerator": _accelerator,
     "devices": _ids,
     "cores": _ids,
     "require": _switch,

@@ -10,7 +10,7 @@ import dataclasses
 import functools
 import os
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -29,6 +29,7 @@ from pytest_neuron.core.no_cores import NoAllocation
 from pytest_neuron.core.records import HostRecord
 from pytest_neuron.core.values import Constraints, Need, name_needs
 from pytest_neuron.errors import InputError, OtherChip, Unsuitable, hide_expected
+from pytest_neuron.kinds import suitability
 from pytest_neuron.kinds.attached import name_in
 from pytest_neuron.kinds.spec import Spec
 from pytest_neuron.settings import Settings
@@ -126,26 +127,40 @@ class Backend:
         self._reporter.emit(AttachmentUsed(name))
         return dataclasses.replace(spec, url=self.settings.attach[name])
 
-    def check_runtime(self, spec: Spec) -> None:
-        """Raise `Unsuitable` for a spec that can't run in this runtime, whatever the cores."""
+    def check_runtime(self, spec: Spec, constraints: Constraints) -> None:
+        """Raise `Unsuitable` for a spec that this run can't start, whatever cores it has."""
         why = spec._why_not(self.allocator.runtime_name)
         if why:
             raise Unsuitable(why)
+        with self._noting_other_chips():
+            suitability.check_spec(spec, constraints, self.settings)
+
+    @contextlib.contextmanager
+    def _noting_other_chips(self) -> Iterator[None]:
+        """A gate lists the tests for another chip as not judged, and doesn't fail for them."""
+        try:
+            yield
+        except OtherChip as why:
+            self._reporter.emit(OtherChipNeeded(str(why)))
+            raise
 
     def check(
         self, needs: Sequence[Need], constraints: Constraints, for_pytest: bool = False
     ) -> Fit:
         """Raises `Unsuitable` with the reason to skip: what was needed, and what is here."""
+        accelerator = self.settings.accelerator
+        with self._noting_other_chips():
+            suitability.check_marker(needs, constraints, accelerator)
         host = self.host
         if constraints.real and host.instance_type and host.simulated:
-            raise Unsuitable("needs real Neuron hardware; this host is simulated")
+            raise Unsuitable(f"needs real {accelerator.title} hardware; this host is simulated")
         try:
             return self.allocator.check(needs, constraints, for_pytest)
         except Unsuitable as why:
-            needed = name_needs(needs) or "a host"
+            needed = name_needs(needs, accelerator) or "a host"
             if constraints.families:
                 needed += f" on {' or '.join(constraints.families)}"
-            reason = f"needs Neuron: {needed}; {why}"
+            reason = f"needs {accelerator.title}: {needed}; {why}"
             if isinstance(why, OtherChip):
                 self._reporter.emit(OtherChipNeeded(reason))
             raise Unsuitable(reason) from None
@@ -186,7 +201,7 @@ class Backend:
         for_server = needs_of(spec, constraints)
         needs = [*for_server, own] if own else for_server
         if spec:
-            self.check_runtime(spec)
+            self.check_runtime(spec, constraints)
         if own or (spec and not spec.url):
             self.check(needs, constraints)
         if spec:

@@ -122,7 +122,7 @@ class ClusterAllocator:
         return self.leases.allocate(needs, constraints, label, wait, on_queued)
 
     def without_cores(self) -> Allocation:
-        return NoAllocation()
+        return NoAllocation(accelerator=self._settings.accelerator)
 
     def declare_runtime(self, address: str) -> None:
         """There is no watchdog: the cluster removes what a dead run left."""

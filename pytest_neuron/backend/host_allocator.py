@@ -119,7 +119,7 @@ class HostAllocator:
         return self.leases.allocate(needs, label, wait, on_queued)
 
     def without_cores(self) -> Allocation:
-        return NoAllocation(self.leases.client.owner.id)
+        return NoAllocation(self.leases.client.owner.id, self._settings.accelerator)
 
     def declare_runtime(self, address: str) -> None:
         self.leases.declare_runtime(address)

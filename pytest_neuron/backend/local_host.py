@@ -44,7 +44,7 @@ def select_host(settings: Settings, run: str, ask_tool: bool = True) -> LocalHos
 def _simulate(
     instance: str, state_dir: Path | None, run: str, at_close: contextlib.ExitStack
 ) -> HostPaths:
-    from pytest_neuron.simulator import chip, host
+    from pytest_neuron.simulator import host
 
     host.check_instance(instance)
     if state_dir:
@@ -54,7 +54,7 @@ def _simulate(
         folder = _private_folder(run, at_close)
     host.build(instance, folder / "root")
     programs = host.install_programs(folder)
-    return HostPaths(folder / "root", folder / "state", True, Path(chip.__file__), programs)
+    return HostPaths(folder / "root", folder / "state", True, host.driver_of(instance), programs)
 
 
 def _lasting_folder() -> Path:

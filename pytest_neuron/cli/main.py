@@ -17,7 +17,16 @@ from pytest_neuron.cli.outcome import CANT_JUDGE, Outcome
 from pytest_neuron.errors import NeuronError
 from pytest_neuron.util.files import printable
 
-_HOST_OPTIONS = ("sim", "root", "state-dir", "devices", "cores", "runtime", "ignore-evidence")
+_HOST_OPTIONS = (
+    "accelerator",
+    "sim",
+    "root",
+    "state-dir",
+    "devices",
+    "cores",
+    "runtime",
+    "ignore-evidence",
+)
 _CLUSTER_OPTIONS = ("kube-context", "kube-namespace", "kube-template")
 _HOST_OPTIONS_FOR_DOCTOR = ("cache-dir", "lease-timeout", "load-timeout", "release-timeout")
 

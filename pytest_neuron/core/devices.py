@@ -3,10 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from pytest_neuron.core.variables import CORE_COUNT_VARIABLE, CORES_VARIABLE, PINNING_VARIABLES
+from pytest_neuron.core.accelerators import NEURON, NVIDIA, Accelerator
+from pytest_neuron.core.variables import (
+    CORE_COUNT_VARIABLE,
+    CORES_VARIABLE,
+    GPU_ORDER_VARIABLE,
+    GPUS_VARIABLE,
+    PINNING_VARIABLES,
+)
 from pytest_neuron.util.ranges import count, format_ids, name_ids
 
 # Variables to set, and with None those to remove.
@@ -22,6 +29,8 @@ class Node:
     path: Path
     on_the_host: str
     in_a_container: str
+    # A GPU's only name that is the same for every process.
+    uuid: str | None = None
 
 
 @dataclass(frozen=True)
@@ -39,20 +48,37 @@ class Devices:
     are_whole: bool
     # What the workload needs besides the ids.
     variables: Mapping[str, str]
+    accelerator: Accelerator = field(default=NEURON, kw_only=True)
+
+    @property
+    def uuids(self) -> tuple[str, ...]:
+        return tuple(node.uuid for node in self.nodes if node.uuid)
 
     def pinning(self, variable: str = CORES_VARIABLE, cores: int | None = None) -> Environment:
         """The variables that keep a workload on these cores, or on the first of them."""
-        env: Environment = dict.fromkeys((*PINNING_VARIABLES, CORE_COUNT_VARIABLE))
-        env[variable] = format_ids(self.cores_seen[:cores])
+        ids = self.cores_seen[:cores]
+        env: Environment
+        if self.accelerator == NVIDIA:
+            # CUDA reads no ranges, and older vLLM no UUIDs. An empty value hides every GPU.
+            env = {GPUS_VARIABLE: ",".join(map(str, ids)), GPU_ORDER_VARIABLE: "PCI_BUS_ID"}
+        else:
+            env = dict.fromkeys((*PINNING_VARIABLES, CORE_COUNT_VARIABLE))
+            env[variable] = format_ids(ids)
         env.update(self.variables)
         return env
 
     def __str__(self) -> str:
+        noun = self.accelerator.core
         if not self.cores and self.cores_seen:
-            return count(len(self.cores_seen), "core")
+            return count(len(self.cores_seen), noun)
         if not self.cores:
-            return "no cores"
-        return name_ids("core", self.cores)
+            return f"no {noun}s"
+        return name_ids(noun, self.cores)
 
 
 NO_DEVICES = Devices("unknown", None, 1, (), (), (), are_whole=False, variables={})
+
+
+def no_devices(accelerator: Accelerator) -> Devices:
+    """For a workload that must see none of this sort."""
+    return replace(NO_DEVICES, accelerator=accelerator)

@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Sequence
 
 from pytest_neuron.core.allocator import Allocation, Portion
-from pytest_neuron.core.devices import NO_DEVICES, Devices
+from pytest_neuron.core.devices import NO_DEVICES, Devices, no_devices
 from pytest_neuron.core.values import Need, Release, Settlement, worst
 
 
@@ -15,7 +15,7 @@ def join_devices(parts: Sequence[Devices]) -> Devices:
     # A pod has a count of cores before it has their ids.
     with_cores = [part for part in parts if part.cores or part.cores_seen]
     if not with_cores:
-        return NO_DEVICES
+        return no_devices(parts[0].accelerator) if parts else NO_DEVICES
     nodes = {node.index: node for part in with_cores for node in part.nodes}
     return dataclasses.replace(
         with_cores[0],

@@ -6,8 +6,9 @@ import itertools
 import os
 from collections.abc import Sequence
 
+from pytest_neuron.core.accelerators import NEURON, Accelerator
 from pytest_neuron.core.allocator import Portion
-from pytest_neuron.core.devices import NO_DEVICES, Devices, Environment
+from pytest_neuron.core.devices import Devices, Environment, no_devices
 from pytest_neuron.core.runtime import Workload
 from pytest_neuron.core.values import (
     Need,
@@ -28,14 +29,14 @@ class NoPortion:
 
     sighting = Sighting()
 
-    def __init__(self, tag: str, holder: str, is_attached: bool) -> None:
+    def __init__(self, tag: str, holder: str, is_attached: bool, accelerator: Accelerator) -> None:
         self.tag = tag
         self.holder = holder
-        self.devices = NO_DEVICES
-        self.on_the_host = NO_DEVICES
+        self.devices = no_devices(accelerator)
+        self.on_the_host = self.devices
         self.history: list[tuple[str, float]] = []
         self.release: Release | None = None
-        self._why = "it has no cores"
+        self._why = f"it has {self.devices}"
         self._is_attached = is_attached
         if is_attached:
             self._why = "an attached server's cores can't be seen from outside"
@@ -71,13 +72,13 @@ class NoPortion:
 class NoAllocation:
     """An `Allocation` with no cores."""
 
-    devices = NO_DEVICES
     waited = 0.0
 
-    def __init__(self, owner: str = "") -> None:
+    def __init__(self, owner: str = "", accelerator: Accelerator = NEURON) -> None:
         """Under the tag of an `owner`, the watchdog finds what is started on it."""
         # No lease has this number.
         self.id = f"{owner or os.urandom(6).hex()}.0{next(_numbers)}"
+        self.devices = no_devices(accelerator)
         self.environment: Environment = {}
         self.open_to_the_test = False
         self.verdict: str | None = None
@@ -94,7 +95,7 @@ class NoAllocation:
         """It keeps no portions."""
 
     def lend_to_container(self) -> Devices:
-        return NO_DEVICES
+        return self.devices
 
     def await_free(self, timeout: float) -> Release:
         return Release("free", ())

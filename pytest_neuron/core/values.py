@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from pytest_neuron.core.accelerators import NEURON, Accelerator
 from pytest_neuron.util.ranges import count, name_ids
 
 Amount = int | tuple[int, ...]
@@ -30,13 +31,16 @@ class Need:
     earlier: Need | None = None
 
     def __str__(self) -> str:
-        noun = "core" if self.cores else "device"
+        return self.describe(NEURON)
+
+    def describe(self, accelerator: Accelerator) -> str:
+        noun = accelerator.core if self.cores else accelerator.device
         amount = self.cores or self.devices or 1
         text = count(amount, noun) if isinstance(amount, int) else name_ids(noun, amount)
         if self.lnc:
             text += f" at logical core size {self.lnc}"
         if self.earlier:
-            text += f" ({self.earlier} for its job)"
+            text += f" ({self.earlier.describe(accelerator)} for its job)"
         return text
 
 
@@ -64,10 +68,10 @@ class Constraints:
         return ", ".join(stated) or "no family, real or lnc"
 
 
-def name_needs(needs: Sequence[Need]) -> str:
+def name_needs(needs: Sequence[Need], accelerator: Accelerator = NEURON) -> str:
     """Such as "3 x 2 cores and 8 cores"."""
     named = []
-    for text, times in Counter(map(str, needs)).items():
+    for text, times in Counter(need.describe(accelerator) for need in needs).items():
         named += [f"{times} x {text}"] if times > 2 else [text] * times
     return " and ".join(named)
 

@@ -1,4 +1,4 @@
-"""The Neuron runtime's variables that the plugin sets."""
+"""The runtimes' variables that the plugin sets."""
 
 LNC_VARIABLE = "NEURON_LOGICAL_NC_CONFIG"
 
@@ -12,3 +12,8 @@ CORE_COUNT_VARIABLE = "NEURON_RT_NUM_CORES"
 # The engine's Neuron hook gives a container the devices that this lists.
 HOOK_DEVICES = "AWS_NEURON_VISIBLE_DEVICES"
 PINNING_VARIABLES = (CORES_VARIABLE, NATIVE_CORES_VARIABLE)
+
+GPUS_VARIABLE = "CUDA_VISIBLE_DEVICES"
+GPU_ORDER_VARIABLE = "CUDA_DEVICE_ORDER"
+# NVIDIA's hook gives a container the GPUs that this lists.
+HOOK_GPUS = "NVIDIA_VISIBLE_DEVICES"

@@ -43,7 +43,7 @@ class Finder:
         self._reporter = reporter
         needs = needs_of(spec, constraints)
         # A keeper that is up already is not asked again whether it suits the test.
-        backend.check_runtime(spec)
+        backend.check_runtime(spec, constraints)
         fit = backend.check(needs, constraints)
         self._key = key_of(spec, needs, fit.lnc, backend)
         idle_limit = backend.settings.keep_idle

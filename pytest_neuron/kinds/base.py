@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any, ClassVar, Generic, TypeVar
 
+from pytest_neuron.core.accelerators import Accelerator
 from pytest_neuron.core.launch import Launch
 from pytest_neuron.core.log import line_of
 from pytest_neuron.core.readiness import Failure, NotReady, Reason
@@ -76,6 +77,11 @@ class ServerKind(ABC, Generic[ItsSpec]):
     def default_image(cls, spec: ItsSpec, family: str | None) -> str | None:
         """The image for a spec that names none, on a chip of this family."""
         return None
+
+    @classmethod
+    def accelerators(cls, spec: ItsSpec) -> tuple[Accelerator, ...]:
+        """Those that the spec can run on. Empty if only its test's `family` can tell."""
+        return ()
 
     @classmethod
     def for_url(cls, url: str) -> type[ServerKind[Any]]:

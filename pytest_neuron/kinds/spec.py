@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from types import FrameType
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar
 
+from pytest_neuron.core.accelerators import Accelerator
 from pytest_neuron.core.engine_options import check_options
 from pytest_neuron.core.launch import EMPTY_VOLUME, NAMED_VOLUME
 from pytest_neuron.core.values import Need
@@ -165,6 +166,10 @@ class Spec:
                 if why:
                     return why
         return None
+
+    def _accelerators(self) -> tuple[Accelerator, ...]:
+        """Those that it can run on. Empty if only its test's `family` can tell."""
+        return self._kind_class.accelerators(self)
 
     def _has_no_cores(self) -> bool:
         return type(self.cores) is int and self.cores == 0

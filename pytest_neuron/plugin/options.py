@@ -23,6 +23,7 @@ FIXTURES = frozenset(
 )
 # The name of each one's value (None for a switch), and its help.
 OPTIONS = {
+    "accelerator": ("neuron|nvidia", "The sort of hardware to lease. Default: neuron."),
     "devices": ("IDS", "Devices that this run may use, such as 0-7, 0-3,8 or all. Default: all."),
     "cores": ("IDS", "The same limit, in logical cores."),
     "require": (

@@ -19,6 +19,7 @@ from pytest_neuron.plugin.marks import FOREIGN, stated_by
 from pytest_neuron.plugin.options import FIXTURES
 from pytest_neuron.util.ranges import parse_amount
 
+_FAMILY = re.compile(r"(inf|trn)[1-9][a-z]{0,3}|nvidia")
 _ON_THIS_MACHINE = {"neuron_lease", "neuron_container"}
 _ON_OWN_CORES = {"neuron_launch", *_ON_THIS_MACHINE}
 
@@ -69,7 +70,7 @@ class Requirement:
     def check(self, backend: Backend) -> Fit:
         """Raises `Unsuitable`, with the reason to skip."""
         if isinstance(self.server, Spec):
-            backend.check_runtime(self.server)
+            backend.check_runtime(self.server, self.constraints)
         if not self._needs_the_host(may_attach=bool(backend.settings.attach)):
             return Fit()
         has_bare_lease = self.own is not None and "neuron_launch" not in self.fixtures
@@ -214,8 +215,8 @@ def _read_families(family: object) -> tuple[str, ...]:
     if isinstance(family, list | tuple | set | frozenset):
         text = " ".join(map(str, family))
     names = sorted(text.lower().replace(",", " ").split())
-    if not names or not all(re.fullmatch(r"(inf|trn)[1-9][a-z]{0,3}", name) for name in names):
+    if not names or not all(map(_FAMILY.fullmatch, names)):
         raise InputError(
-            f"family={family!r} is not a name such as 'inf2', 'trn1' or 'trn2', or a list of them"
+            f"family={family!r} is not a name such as 'inf2', 'trn2' or 'nvidia', or a list of them"
         )
     return tuple(names)

@@ -190,9 +190,9 @@ class RuntestHooks:
         return make
 
     def _check_can_start(self, item: pytest.Item, spec: Spec) -> None:
-        with self.skipping_if_unsuitable():
-            self._backend.check_runtime(spec)
         requirement = self._plan.requirements[item]
+        with self.skipping_if_unsuitable():
+            self._backend.check_runtime(spec, requirement.constraints)
         if spec.url or not requirement.only_attaches:
             return
         if requirement.lacks:

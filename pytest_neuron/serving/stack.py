@@ -160,7 +160,8 @@ class Stack:
         self, spec: Spec, holder: str, allocation: Allocation, in_container: bool
     ) -> Portion:
         if not spec._needs():
-            return NoPortion(allocation.new_tag(), holder, is_attached=bool(spec.url))
+            accelerator = allocation.devices.accelerator
+            return NoPortion(allocation.new_tag(), holder, bool(spec.url), accelerator)
         need = spec._own_need()
         if self._has_running_guest():
             raise InputError(

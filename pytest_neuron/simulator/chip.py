@@ -5,9 +5,12 @@ needs no root, clears on exit and names its holder. A time stored in those bytes
 holder, which lasts until then. A negative time in the first core's bytes is a failed reset. The
 device's process slots are locks too, on bytes past the end of the file.
 
+A GPU's node is a file of words: its UUID, its address on the bus, and then what has befallen it
+(see nvml.py). Each of its users locks a range as long as the MiB that it holds.
+
 This file stands alone, so that it can be copied into a host tree or mounted into a container:
 
-    python chip.py hold             take NEURON_RT_VISIBLE_CORES until standard input ends
+    python chip.py hold             take the visible cores or GPUs until standard input ends
     python chip.py ls ROOT          neuron-ls
     python chip.py fail-reset NODE  leave a device as a failed reset does
     python chip.py reset NODE       mend it
@@ -36,6 +39,11 @@ _QUEUE_BYTES = 64 << 20
 _MARK_TABLE_SIZE = 512
 _PROCESS_SLOTS = range(1024, 1024 + 16)
 _RESET_FAILED = -1.0
+_CONTEXT_MIB = 520
+# Where the locks of a GPU's users begin.
+_GPU_USERS = range(0, 16 << 20, 1 << 20)
+# They stay open, since to close any descriptor of a file is to lose one's locks on it.
+_open_gpus: dict[str, int] = {}
 
 
 class NrtError(RuntimeError):
@@ -141,7 +149,13 @@ def shape() -> tuple[int, int]:
 
 
 def claim(cores: list[int] | None = None, linger: float = 0) -> list[int]:
-    """`nrt_init`: mark the cores until this process ends, and for `linger` seconds at least."""
+    """`nrt_init`: mark the cores until this process ends, and for `linger` seconds at least.
+
+    On a host with GPUs, it takes memory on those that CUDA would show.
+    """
+    gpus = gpu_nodes()
+    if gpus:
+        return _claim_gpus(gpus, cores, linger)
     nodes = _nodes(os.environ.get(ROOT_VARIABLE, "/"))
     if not nodes:
         raise _refuse("nrt_init", "No neuron device available")
@@ -176,6 +190,71 @@ def claim(cores: list[int] | None = None, linger: float = 0) -> list[int]:
     for node, slot in slots:
         _start_core(node, slot, physical)
     return cores
+
+
+def gpu_nodes() -> list[str]:
+    """In the order of the bus."""
+    root = os.environ.get(ROOT_VARIABLE, "/")
+    paths = [os.path.join(root, f"dev/nvidia{minor}") for minor in range(16)]
+    return sorted(filter(os.path.isfile, paths), key=lambda path: gpu_words(path)[1])
+
+
+def gpu_words(path: str) -> list[str]:
+    return os.pread(_open_gpu(path), 1 << 16, 0).decode().split()
+
+
+def gpu_users(path: str) -> list[tuple[int, int]]:
+    """The pid and the MiB of each. The pid is 0 for a process of another namespace."""
+    users = []
+    for start in _GPU_USERS:
+        asked = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, start, 1, 0)
+        kind, _, _, length, pid = _FLOCK.unpack(fcntl.fcntl(_open_gpu(path), fcntl.F_GETLK, asked))
+        if kind != fcntl.F_UNLCK:
+            users.append((pid, length))
+    return users
+
+
+def _open_gpu(path: str) -> int:
+    if path not in _open_gpus:
+        _open_gpus[path] = os.open(path, os.O_RDWR | os.O_APPEND)
+    return _open_gpus[path]
+
+
+def visible_gpus() -> list[int]:
+    """The places on the bus of those that CUDA shows. It stops at the first name that is wrong."""
+    uuids = [gpu_words(path)[0] for path in gpu_nodes()]
+    stated = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if stated is None:
+        return list(range(len(uuids)))
+    visible = []
+    for name in stated.split(","):
+        if name in uuids:
+            visible.append(uuids.index(name))
+        elif name.isdecimal() and int(name) < len(uuids):
+            visible.append(int(name))
+        else:
+            break
+    return visible
+
+
+def _claim_gpus(nodes: list[str], gpus: list[int] | None, linger: float) -> list[int]:
+    """Unlike a core, a GPU admits a second user."""
+    gpus = gpus or visible_gpus()
+    if not gpus:
+        raise RuntimeError("No CUDA GPUs are available")
+    for gpu in gpus:
+        node = _open_gpu(nodes[gpu])
+        for start in _GPU_USERS:
+            try:
+                fcntl.lockf(node, fcntl.LOCK_EX | fcntl.LOCK_NB, _CONTEXT_MIB, start)
+            except OSError:
+                continue
+            break
+        else:
+            raise RuntimeError("CUDA error: out of memory")
+        if linger:
+            os.write(node, f"held_until={time.time() + linger}\n".encode())
+    return gpus
 
 
 def _visible_cores(nodes: dict[int, str], per_device: int) -> list[int]:

@@ -37,6 +37,7 @@ _INSTANCES = {
     "trn3e.24xlarge": (4, "switch"),
     "trn3.48xlarge": (16, "switch"),
 }
+_GPUS = {"p5.48xlarge": 8}
 
 
 class _Chip(NamedTuple):
@@ -77,11 +78,15 @@ PACKAGES = {
 
 
 def check_instance(instance: str) -> None:
-    if instance not in _INSTANCES:
-        close = difflib.get_close_matches(instance, _INSTANCES, n=3, cutoff=0.4)
-        raise InputError(
-            f"the simulator has no {instance[:40]!r}; try {', '.join(close or _INSTANCES)}"
-        )
+    known = [*_INSTANCES, *_GPUS]
+    if instance not in known:
+        close = difflib.get_close_matches(instance, known, n=3, cutoff=0.4)
+        raise InputError(f"the simulator has no {instance[:40]!r}; try {', '.join(close or known)}")
+
+
+def driver_of(instance: str) -> Path:
+    """The Python file that stands in for the instance's driver."""
+    return Path(__file__).with_name("nvml.py" if instance in _GPUS else "chip.py")
 
 
 def build(instance: str, root: Path) -> None:
@@ -90,12 +95,13 @@ def build(instance: str, root: Path) -> None:
     if root.exists():
         return
     draft = root.with_name(f".{root.name}.{os.urandom(4).hex()}")
-    for name, text in _files(instance).items():
+    files = _gpu_files(instance) if instance in _GPUS else _files(instance)
+    for name, text in files.items():
         path = draft / name
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text)
         path.chmod(_file_mode(name))
-    devices, _ = _INSTANCES[instance]
+    devices, _ = _INSTANCES.get(instance, (0, "none"))
     for index in range(devices):
         link = draft / f"sys/class/neuron_device/neuron{index}"
         link.symlink_to(f"../../devices/virtual/neuron_device/neuron{index}")
@@ -124,6 +130,15 @@ def _move_into_place(draft: Path, folder: Path) -> None:
     with contextlib.suppress(OSError):
         draft.rename(folder)
     shutil.rmtree(draft, ignore_errors=True)
+
+
+def _gpu_files(instance: str) -> dict[str, str]:
+    files = {"sys/devices/virtual/dmi/id/product_name": f"{instance}\n"}
+    for index in range(_GPUS[instance]):
+        uuid = f"GPU-5151000{index}-0000-4000-8000-00000000000{index}"
+        # As on many real hosts, a node's number is not its GPU's index.
+        files[f"dev/nvidia{index ^ 2}"] = f"{uuid} 00000000:{0x53 + 0x11 * index:02X}:00.0\n"
+    return files
 
 
 def _files(instance: str) -> dict[str, str]:

@@ -1,0 +1,27 @@
+"""The sorts of accelerator, as far as their names go. A run uses one."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Accelerator:
+    """What one sort of accelerator, and its parts, are called."""
+
+    # In --neuron-accelerator.
+    name: str
+    title: str
+    # The nouns in messages. Each GPU is one core and one device.
+    core: str
+    device: str
+
+
+NEURON = Accelerator("neuron", "Neuron", core="core", device="device")
+NVIDIA = Accelerator("nvidia", "NVIDIA", core="GPU", device="GPU")
+ACCELERATORS = {accelerator.name: accelerator for accelerator in (NEURON, NVIDIA)}
+
+
+def accelerator_of(family: str) -> Accelerator:
+    """All NVIDIA GPUs are one family, which has the accelerator's name."""
+    return ACCELERATORS.get(family, NEURON)
