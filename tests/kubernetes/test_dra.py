@@ -56,7 +56,7 @@ def test_devices_come_connected_around_a_neighbour_and_a_leak_is_seen_beside_ano
 
 
 @pytest.mark.cluster(dra=SMALL)
-def test_a_claim_waits_for_its_quota_and_the_drivers_refusal_is_named(
+def test_a_claim_waits_for_a_quota_that_it_can_fit_and_the_drivers_refusal_is_named(
     cluster, on_cluster, monkeypatch, request
 ):
     monkeypatch.setattr(pending, "TIME_FOR_AN_AUTOSCALER", 1)
@@ -64,13 +64,17 @@ def test_a_claim_waits_for_its_quota_and_the_drivers_refusal_is_named(
     monkeypatch.setattr(pending, "_FIRST_LOOK_AT_EVENTS", 0.5)
     cluster.plant("refuse")
     admin = cluster.admin
-    quota = {"metadata": {"name": "devices"}, "spec": {"hard": {DEVICE_QUOTA: "0"}}}
+    quota = {"metadata": {"name": "devices"}, "spec": {"hard": {DEVICE_QUOTA: "1"}}}
     admin.call("POST", admin.path("resourcequotas"), quota)
     request.addfinalizer(lambda: admin.call("DELETE", admin.path("resourcequotas")))
     eventually(lambda: admin.call("GET", admin.path("resourcequotas", "devices"))["status"])
 
     harness = on_cluster(WITH_NODES)
+    eventually(take(harness, cluster, 0))
+    too_wide = on_cluster(WITH_NODES).launch(idle(cluster, devices=2), wait=False)
     server = harness.launch(idle(cluster, cores=1), wait=False)
+    with pytest.raises(LoadError, match=r"(?s)quota-exceeded.*can never fit"):
+        too_wide.assert_loaded()
     eventually(lambda: "exceeded quota" in str(harness.supervisor.status.workload.pending(0)))
     admin.call("DELETE", admin.path("resourcequotas"))
     with pytest.raises(LoadError, match=r"(?s)admission-refused.*stand-in was told to refuse"):

@@ -6,13 +6,14 @@ from types import SimpleNamespace
 
 import pytest
 import urllib3
-from support.api_server import HANG_UP, SILENCE, Messages, refusal
+from support.api_server import CLOSE, HANG_UP, LISTEN, SILENCE, Messages, refusal
 from support.waiting import eventually
 
-from pytest_neuron import VLLM, HTTPServer, LoadError
+from pytest_neuron import VLLM, Group, HTTPServer, LoadError
 from pytest_neuron.core.readiness import Failure
 from pytest_neuron.runtimes.kubernetes import cluster as cluster_module
 from pytest_neuron.runtimes.kubernetes import connection as connection_module
+from pytest_neuron.runtimes.kubernetes import forward as forward_module
 from pytest_neuron.runtimes.kubernetes import pending, quota, retries, workload
 from pytest_neuron.runtimes.kubernetes.connection import ClusterError, Connection
 from pytest_neuron.runtimes.kubernetes.forward import Forward
@@ -78,7 +79,7 @@ def test_every_sort_of_call_outlasts_a_passing_fault(api, connection, fault):
     api.script["POST secrets"] = [*faults, {"made": True}]
     api.script["GET log"] = [*faults, "text"]
     api.script["GET exec"] = [*faults, Messages([b"\1printed", SUCCESS])]
-    api.script["GET portforward"] = [*faults, Messages([b"\0\0\0", b"\0hello"])]
+    api.script["GET portforward"] = [*faults, Messages([b"\0\0\0", b"\0hello", CLOSE])]
     assert connection.create("secrets", {"metadata": {}}) == {"made": True}
     assert connection.stream(connection.path("pods", "it", "log"), 60).data == b'"text"'
     assert connection.run("it", ["true"]).data == b"printed"
@@ -114,6 +115,30 @@ def test_a_creation_stays_in_doubt_after_a_later_refusal(api, connection):
 def test_a_command_that_was_cut_off_starts_afresh(api, connection):
     api.script["GET exec"] = [Messages([b"\1the first half"]), Messages([b"\1whole", SUCCESS])]
     assert connection.run("it", ["cat"]).data == b"whole"
+
+
+@pytest.mark.parametrize(
+    ("messages", "gap", "is_blamed", "is_reset"),
+    [
+        pytest.param([], 0, True, True, id="cut before the reply"),
+        pytest.param([b"\0half"], 3600, True, True, id="cut in the reply"),
+        pytest.param([b"\0whole"], 0, False, True, id="cut when idle"),
+        pytest.param([CLOSE], 3600, False, False, id="the server hangs up"),
+    ],
+)
+def test_a_request_that_is_cut_off_is_blamed_on_the_cluster_and_not_repeated(
+    api, connection, monkeypatch, messages, gap, is_blamed, is_reset
+):
+    monkeypatch.setattr(forward_module, "_LONGEST_GAP_IN_AN_ANSWER", gap)
+    api.script["GET portforward"] = [Messages([b"\0\0\0", LISTEN, *messages])]
+    forward = Forward(connection, "it", 80, lambda: False)
+    with contextlib.closing(forward), socket.create_connection(("127.0.0.1", forward.port)) as peer:
+        peer.sendall(b"request")
+        with pytest.raises(ConnectionResetError) if is_reset else contextlib.nullcontext():
+            while peer.recv(100):
+                pass
+    assert bool(forward.refusal and forward.refusal.is_passing) == is_blamed
+    assert len(api.queries["GET portforward"]) == 1
 
 
 def test_a_handshake_that_gets_no_answer_ends(api, connection, monkeypatch):
@@ -233,6 +258,17 @@ def test_expired_credentials_are_no_leak_and_the_pod_goes_after_them(one_pod, on
     deleted = []
     one_pod.script["DELETE"] = [lambda _: deleted.append(True) or {}]
     eventually(lambda: deleted)
+
+
+def test_nor_are_they_a_leak_of_a_member_that_never_ran(admitting, on_api, monkeypatch):
+    monkeypatch.setattr(retries, "LITTLE_PATIENCE", 0)
+    admitting.script["DELETE"] = [refusal(401, "Unauthorized")]
+    harness = on_api()
+    harness.launch(Group({"a": SERVER}), wait=False)
+    eventually(lambda: harness.allocator.cluster.watch.states())
+    release = harness.supervisor.stop()
+    assert release.verdict == "unverified"
+    assert "Renew the context's credentials" in release.explain()
 
 
 @pytest.mark.slow

@@ -77,16 +77,19 @@ def test_secrets_and_files_arrive_but_not_in_the_pods_spec(cluster, on_cluster, 
     mount = {"name": "models", "mountPath": "/models"}
     harness = on_cluster(kube_template=template({"volumeMounts": [mount]}, volumes=[volume]))
     script = f'echo "$1" > /app/flag; echo "$HF_TOKEN" > /app/variable; exec {FILE_SERVER}'
+    check = ["CMD", "sh", "-c", 'echo "$0" > /app/check', TOKEN]
     spec = HTTPServer(
         ["sh", "-c", script, "sh", "--api-key=another-secret"],
         image=cluster.bare,
         ready_path="/",
         cores=0,
         env={"HF_TOKEN": TOKEN},
+        docker={"healthcheck": {"test": check, "interval": 10**9}},
         volumes={tmp_path / "app": "/app", tmp_path / "models": "/models"},
     )
     server = harness.launch(spec)
     assert server.get("/app/variable").text == f"{TOKEN}\n"
+    eventually(lambda: server.get("/app/check").text == f"{TOKEN}\n")
     assert server.get("/app/flag").text == "--api-key=another-secret\n"
     assert server.get("/app/deep/data").content == b"\0\xff"
     assert server.get("/models/").ok
@@ -216,6 +219,15 @@ def test_a_death_is_known_before_the_cluster_tells_of_it(cluster, on_cluster):
     cluster.admin.run(pod, ["sh", "-c", scripts.KILL])
     eventually(lambda: cluster.admin.run(pod, ["sh", "-c", "true"]).problem)
     assert "after it was ready" in harness.faults()[0]
+
+
+def test_a_server_that_hangs_up_is_not_taken_for_an_outage(cluster, on_cluster):
+    harness = on_cluster()
+    server = harness.launch(file_server(cluster))
+    # Python's file server raises on a null in a path, and closes the connection.
+    with pytest.raises(requests.ConnectionError, match="without response"):
+        server.get("/%00")
+    assert harness.supervisor.status.workload.outage() is None
 
 
 def test_an_unknown_drivers_marks_count_once_one_was_seen(cluster, on_cluster):

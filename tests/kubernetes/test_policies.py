@@ -9,8 +9,8 @@ from support.cluster import NAMESPACE
 from support.images import CHECKOUT
 from support.waiting import eventually
 
-from pytest_neuron import VLLM, HTTPServer, Job, LoadError
-from pytest_neuron.runtimes.kubernetes import quota
+from pytest_neuron import VLLM, Group, HTTPServer, Job, LoadError
+from pytest_neuron.runtimes.kubernetes import gathering, quota
 from pytest_neuron.runtimes.kubernetes.connection import ClusterError
 
 pytestmark = pytest.mark.cluster
@@ -125,3 +125,32 @@ def test_a_pod_waits_for_a_quota_unless_it_can_never_fit(cluster, on_cluster, im
 
     first.stop()
     second.assert_loaded()
+
+
+def test_two_that_each_hold_half_of_a_quota_do_not_wait_for_ever(
+    cluster, on_cluster, impose, monkeypatch
+):
+    monkeypatch.setattr(quota, "TIME_TO_MAKE_ROOM", 0)
+    monkeypatch.setattr(quota, "_LONGEST_PAUSE", 0.2)
+    impose("resourcequotas", hard={"limits.memory": "400Mi"})
+    await_refusal(cluster, "exceeded quota", resources={"limits": {"memory": "1Gi"}})
+    half = file_server(cluster, docker={"mem_limit": "200m"})
+    one, other = (on_cluster(run="same", lease_timeout=3600) for _ in range(2))
+    one.launch(half)
+    others = other.launch(half)
+    earlier = one.launch(half, wait=False)
+    eventually(lambda: "exceeded quota" in str(one.supervisor.status.workload.pending(0)))
+    later = diagnosis_of(other.launch(half, wait=False))
+    assert later.cause == "quota-exceeded"
+    assert "whose workers all wait for the quota" in later.evidence
+    earlier.stop()
+    others.stop()
+
+    # A group gives its half back instead, though it sees no rival.
+    monkeypatch.setattr(gathering, "_SHORTER_UNDER_A_QUOTA", 10**6)
+    monkeypatch.setattr(gathering, "LOOK_FOR_RIVALS_EVERY", 0.1)
+    monkeypatch.setattr(gathering, "SHORTEST_PAUSE", 3600)
+    third = on_cluster(lease_timeout=3600)
+    third.launch(Group({"a": half, "b": half}), wait=False)
+    eventually(lambda: third.allocator.cluster._turns)
+    other.launch(half).assert_loaded()

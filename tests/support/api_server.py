@@ -12,6 +12,9 @@ from urllib.parse import parse_qs, urlsplit
 # Answers that are not a status and a body.
 HANG_UP = object()
 SILENCE = object()
+# Among a websocket's messages: its orderly end, and a wait for the client's next bytes.
+CLOSE = object()
+LISTEN = object()
 _WEBSOCKET = "258EAFA5-E914-47DA-95CA-C5AB0DC85B11"
 
 
@@ -80,7 +83,12 @@ class _Handler(BaseHTTPRequestHandler):
         self.send_header("Sec-WebSocket-Accept", base64.b64encode(digest).decode())
         self.end_headers()
         for message in messages:
-            self.wfile.write(bytes([0x82, len(message)]) + message)
+            if message is LISTEN:
+                self.rfile.read1()
+            elif message is CLOSE:
+                self.wfile.write(bytes([0x88, 0]))
+            else:
+                self.wfile.write(bytes([0x82, len(message)]) + message)
 
     def _send(self, answer):
         status, body, headers = answer if isinstance(answer, tuple) else (200, answer, {})

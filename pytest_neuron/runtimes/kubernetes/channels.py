@@ -20,12 +20,20 @@ class Channels:
     def __init__(self, websocket: Any, failures: tuple[type[Exception], ...]) -> None:
         self._websocket = websocket
         self._failures = failures
+        self._is_interrupted = False
+        # Whether it ended, though neither side had closed it.
+        self.was_cut = False
 
     def __iter__(self) -> Iterator[tuple[int, bytes]]:
         """Ends when the connection does, for whatever reason."""
-        with contextlib.suppress(*self._failures):
-            while message := self._websocket.recv():
+        websocket = self._websocket
+        try:
+            while message := websocket.recv():
                 yield message[0], message[1:]
+        except self._failures:
+            # The library fails too if it can't answer the other side's closing frame.
+            was_closed = websocket.sock and not websocket.connected
+            self.was_cut = not (was_closed or self._is_interrupted)
 
     def send(self, channel: int, data: bytes) -> bool:
         """Send data on a channel. False once the connection has ended."""
@@ -37,6 +45,7 @@ class Channels:
 
     def interrupt(self) -> None:
         """Wake a thread that is reading."""
+        self._is_interrupted = True
         connection = self._websocket.sock
         if connection:
             with contextlib.suppress(OSError):

@@ -23,13 +23,11 @@ from pytest_neuron.runtimes.kubernetes.nodes import Nodes
 from pytest_neuron.runtimes.kubernetes.quota import Turn, is_out_of_range, is_over_quota
 from pytest_neuron.runtimes.kubernetes.retries import LITTLE_PATIENCE
 from pytest_neuron.runtimes.kubernetes.template import Template
-from pytest_neuron.runtimes.kubernetes.watch import PodState, Watch
+from pytest_neuron.runtimes.kubernetes.waiters import Waiters
+from pytest_neuron.runtimes.kubernetes.watch import ROLE_LABEL, SERVER, PodState, Watch
 from pytest_neuron.settings import Settings
 
 RUN_LABEL = "pytest-neuron/run"
-# What a pod is for. Only a server's cores are compared with other pods'.
-ROLE_LABEL = "pytest-neuron/role"
-SERVER = "server"
 TIME_TO_GO = 30.0
 
 logger = logging.getLogger(__name__)
@@ -63,6 +61,7 @@ class Cluster:
         self.watch = Watch(self.connection, f"{RUN_LABEL}={self.run}")
         self._labels = {"app.kubernetes.io/managed-by": "pytest-neuron", RUN_LABEL: self.run}
         self.anchor = Anchor(self.connection, self._labels, self.template)
+        self._waiters = Waiters(self.run)
         self._turns: dict[str, Turn] = {}
         self._closed = threading.Event()
         self._mark_probe = mark_probe
@@ -71,8 +70,8 @@ class Cluster:
         self._numbers = itertools.count(1)
         # Of the run's pods, by name, once they have been read.
         self.grants: dict[str, Grant] = {}
-        # The tags of the launches whose pod may or may not have been made.
-        self.tags_in_doubt: set[str] = set()
+        # By the tag of a launch that never started: why its pod may be there all the same.
+        self.doubts: dict[str, str] = {}
 
     # Making and removing.
 
@@ -98,7 +97,7 @@ class Cluster:
         except ClusterError as error:
             if is_over_quota(error):
                 offer = functools.partial(self._offer, pod, patience=0)
-                self._turns[name] = Turn(pod, error, offer, self.watch)
+                self._turns[name] = Turn(pod, error, offer, self.watch, self._waiters)
                 return
             is_our_own = pod["metadata"]["labels"].get(ROLE_LABEL) != SERVER
             if is_our_own and is_out_of_range(error) and self.template.restore_amounts(pod):
@@ -205,8 +204,7 @@ class Cluster:
     def live_servers(self, node: str) -> Iterator[tuple[str, Grant]]:
         """The run's servers on a node, from any of its processes, with their cores."""
         for state in self.watch.states():
-            is_server = state.pod["metadata"]["labels"].get(ROLE_LABEL) == SERVER
-            if is_server and state.node == node and state.is_running:
+            if state.role == SERVER and state.node == node and state.is_running:
                 grant = self.grant_of(state.name)
                 if grant:
                     yield state.name, grant

@@ -14,6 +14,7 @@ from pytest_neuron.core.runtime import Exit, Pending
 from pytest_neuron.errors import EngineError
 from pytest_neuron.runtimes.kubernetes import gate
 from pytest_neuron.runtimes.kubernetes.cluster import Cluster
+from pytest_neuron.runtimes.kubernetes.connection import ClusterError
 from pytest_neuron.runtimes.kubernetes.folders import SharedFolder
 from pytest_neuron.runtimes.kubernetes.gathering import CalledOff, Gathering, MemberFailed
 from pytest_neuron.runtimes.kubernetes.launch import PodLaunch
@@ -160,7 +161,11 @@ class PodCommons:
         self._thread.join()
         # Without this one, the others will never all have their places.
         pods = [gathering.pods[tag]] if self._has_gathered else list(gathering.pods.values())
-        return self._cluster.remove(pods, self._cluster.settings.release_timeout)
+        try:
+            return self._cluster.remove_or_raise(pods, self._cluster.settings.release_timeout)
+        except ClusterError as error:
+            self._cluster.doubts[tag] = f"whether the pod has gone: {error}"
+            return None
 
     def close(self) -> None:
         # Nothing sweeps a member that was stopped before it had asked for its place.

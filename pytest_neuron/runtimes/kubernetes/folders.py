@@ -15,6 +15,7 @@ from pytest_neuron.runtimes.kubernetes.images import await_start
 from pytest_neuron.runtimes.kubernetes.manifest import PodManifest
 from pytest_neuron.runtimes.kubernetes.pool import Pool
 from pytest_neuron.runtimes.kubernetes.template import Template
+from pytest_neuron.runtimes.kubernetes.watch import PodState
 
 VOLUME = "shared"
 # With any other source, two pods may each see a folder of their own.
@@ -97,6 +98,12 @@ class SharedFolder:
         with _naming_refusals():
             manifest.submit(self._cluster)
         self._pod = manifest.name
+
+    @property
+    def state(self) -> PodState:
+        """That of its pod, once it has begun."""
+        assert self._pod
+        return self._cluster.watch.state(self._pod)
 
     def make(self, timeout: float, on_wait: Callable[[str], None]) -> None:
         """Wait for its pod, and make the subfolders. May raise `Failure`."""

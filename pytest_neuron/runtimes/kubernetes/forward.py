@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import math
 import socket
+import struct
 import threading
+import time
 from collections.abc import Callable
 
 from pytest_neuron.runtimes.kubernetes.channels import Channels
@@ -15,6 +18,9 @@ _DATA = 0
 _ERROR = 1
 # After this, the server may be the one that speaks first.
 _TIME_TO_SPEAK = 0.1
+# A connection that is silent for longer after a reply is idle, and a proxy may well drop it.
+_LONGEST_GAP_IN_AN_ANSWER = 2.0
+_RESET_AT_THE_CLOSE = struct.pack("ii", 1, 0)
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +37,7 @@ class Forward:
         self._remote_port = port
         self._listener = socket.create_server(("127.0.0.1", 0), backlog=1024)
         self.port: int = self._listener.getsockname()[1]
-        # The cluster's last refusal, which a client sees only as a dropped connection.
+        # The cluster's last refusal or cut, which a client sees only as a dropped connection.
         self.refusal: ClusterError | None = None
         threading.Thread(target=self._accept, daemon=True).start()
 
@@ -57,10 +63,10 @@ class Forward:
                 return
             self.refusal = None
             with contextlib.closing(channels):
-                answers = threading.Thread(target=_to_client, args=(channels, client), daemon=True)
-                answers.start()
-                _to_pod(client, channels)
-                answers.join()
+                _Relay(client, channels, self._note_cut).run()
+
+    def _note_cut(self) -> None:
+        self.refusal = ClusterError(f"the port-forward to pod {self._pod} was cut during a request")
 
     def close(self) -> None:
         with contextlib.suppress(OSError):
@@ -79,24 +85,54 @@ def _hangs_up(client: socket.socket) -> bool:
         client.settimeout(None)
 
 
-def _to_pod(client: socket.socket, channels: Channels) -> None:
-    with contextlib.suppress(OSError):
-        while data := client.recv(1 << 16):
-            if not channels.send(_DATA, data):
-                return  # the answer so far is still to be passed on
-    channels.interrupt()
+class _Relay:
+    """Carries one connection's bytes, both ways."""
 
+    def __init__(
+        self, client: socket.socket, channels: Channels, on_cut: Callable[[], None]
+    ) -> None:
+        """`on_cut` is called if the way to the pod breaks while the connection is in use."""
+        self._on_cut = on_cut
+        self._client = client
+        self._channels = channels
+        # Until when an answer counts as under way.
+        self._busy_until = math.inf
 
-def _to_client(channels: Channels, client: socket.socket) -> None:
-    # Each channel's first message only repeats the port.
-    unopened = {_DATA, _ERROR}
-    with contextlib.suppress(OSError):
-        for channel, data in channels:
-            if channel in unopened:
-                unopened.remove(channel)
-            elif channel == _DATA:
-                client.sendall(data)
-            else:
-                break
-    with contextlib.suppress(OSError):
-        client.shutdown(socket.SHUT_RDWR)
+    def run(self) -> None:
+        answers = threading.Thread(target=self._to_client, daemon=True)
+        answers.start()
+        self._to_pod()
+        answers.join()
+
+    def _to_pod(self) -> None:
+        with contextlib.suppress(OSError):
+            while data := self._client.recv(1 << 16):
+                self._busy_until = math.inf
+                if not self._channels.send(_DATA, data):
+                    return  # the answer so far is still to be passed on
+        self._channels.interrupt()
+
+    def _to_client(self) -> None:
+        # Each channel's first message only repeats the port.
+        unopened = {_DATA, _ERROR}
+        with contextlib.suppress(OSError):
+            for channel, data in self._channels:
+                if channel in unopened:
+                    unopened.remove(channel)
+                elif channel == _DATA:
+                    self._busy_until = time.monotonic() + _LONGEST_GAP_IN_AN_ANSWER
+                    self._client.sendall(data)
+                else:
+                    break
+        with contextlib.suppress(OSError):
+            self._hang_up()
+
+    def _hang_up(self) -> None:
+        if not self._channels.was_cut:
+            self._client.shutdown(socket.SHUT_RDWR)
+            return
+        if time.monotonic() < self._busy_until:
+            self._on_cut()
+        # After an orderly end, a reply with no stated length would look whole.
+        self._client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_AT_THE_CLOSE)
+        self._client.shutdown(socket.SHUT_RD)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import itertools
+import math
 import random
 import threading
 import time
@@ -17,20 +18,24 @@ from collections.abc import Iterator, Sequence
 from pytest_neuron.core.readiness import Failure, Reason
 from pytest_neuron.core.runtime import Pending
 from pytest_neuron.runtimes.kubernetes import seniority, troubles
-from pytest_neuron.runtimes.kubernetes.cluster import ROLE_LABEL, SERVER, Cluster
+from pytest_neuron.runtimes.kubernetes.cluster import Cluster
 from pytest_neuron.runtimes.kubernetes.connection import ClusterError
 from pytest_neuron.runtimes.kubernetes.deadlock import describe_deadlock, process_of
 from pytest_neuron.runtimes.kubernetes.folders import SharedFolder
 from pytest_neuron.runtimes.kubernetes.gate import add_gate, is_at_gate
 from pytest_neuron.runtimes.kubernetes.launch import PodLaunch
 from pytest_neuron.runtimes.kubernetes.pending import CREATING, WAITING_FOR_A_NODE, Wait
-from pytest_neuron.runtimes.kubernetes.watch import PodState
+from pytest_neuron.runtimes.kubernetes.quota import is_held_back
+from pytest_neuron.runtimes.kubernetes.watch import ROLE_LABEL, SERVER, PodState
 from pytest_neuron.util.redaction import redact
 
 LOOK_FOR_RIVALS_EVERY = 2.0
 # A rival in another namespace can't be seen. So a part is given back anyway after once to twice
 # this time, and after twice as long at each further try.
 LONGEST_HOLD = 300.0
+# Nor can a pod that a quota holds back. The hold outlasts the time in which a group that can never
+# fit is refused.
+_SHORTER_UNDER_A_QUOTA = 10
 # For the scheduler to hand on what was given back.
 SHORTEST_PAUSE = 3.0
 # What the other leaves may be enough.
@@ -106,24 +111,40 @@ class Gathering:
     def _try_to_place(self) -> bool:
         """False if the part that it holds must be given back."""
         hold = self._longest_hold * random.SystemRandom().uniform(1, 2)
-        give_back_at = time.monotonic() + hold
+        began = time.monotonic()
         if self._folder:
             self._folder.begin(self._launches[0].image.name, self._launches[0].devices.pool)
+            self._await_the_folders_turn(self._folder)
         for _, alike in itertools.groupby(self._launches, _width_of):
             waits = {launch: self._create_pod(launch) for launch in alike}
             next_look = time.monotonic() + LOOK_FOR_RIVALS_EVERY
             while not self._have_nodes(waits):
                 self._pause(0.05)
                 now = time.monotonic()
-                if now < next_look or not self._holds_a_part():
+                if now < next_look:
                     continue
-                if now > give_back_at:
+                if now - began > self._limit_of(hold):
                     self._longest_hold *= 2
                     return False
-                if self._rival():
+                if self._holds_cores() and self._rival():
                     return False
                 next_look = now + LOOK_FOR_RIVALS_EVERY
         return True
+
+    def _await_the_folders_turn(self, folder: SharedFolder) -> None:
+        """Or the members could take the last of a quota, and hold it while they wait for that."""
+        wait = Wait(self._cluster.connection, self._cluster.settings.lease_timeout, 0)
+        while (state := folder.state).is_expected:
+            self.pending = wait.judge(state)
+            self._pause(0.05)
+
+    def _limit_of(self, hold: float) -> float:
+        """For how long it may keep what it has now."""
+        states = list(map(self._cluster.watch.state, self.pods.values()))
+        held_back = list(filter(is_held_back, states))
+        if held_back and (self._folder or len(held_back) < len(states)):
+            return hold / _SHORTER_UNDER_A_QUOTA
+        return hold if self._holds_cores() else math.inf
 
     def _create_pod(self, launch: PodLaunch) -> Wait:
         self._pause(0)
@@ -180,7 +201,7 @@ class Gathering:
             text = f"got no node together with the other members in {limit:g} s"
             raise troubles.failure_of("unschedulable", text, self.pending.words)
 
-    def _holds_a_part(self) -> bool:
+    def _holds_cores(self) -> bool:
         return any(self._cluster.watch.state(pod).node for pod in self.pods.values())
 
     def _rival(self) -> str | None:

@@ -4,32 +4,52 @@ from __future__ import annotations
 
 import contextlib
 import math
+import shlex
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from pytest_neuron.core.runtime import Health
 from pytest_neuron.errors import InputError
 from pytest_neuron.runtimes.kubernetes.connection import CONTAINER, ClusterError, Connection, Object
-from pytest_neuron.runtimes.kubernetes.manifest import literal
+from pytest_neuron.runtimes.kubernetes.manifest import PodManifest, literal
 from pytest_neuron.runtimes.kubernetes.watch import PodState
 
 # Docker's defaults.
 _SECONDS = {"interval": 30, "timeout": 30, "start_period": 0}
 _RETRIES = 3
 _READ_EVENTS_EVERY = 5.0
+_HIDDEN_COMMAND = "PYTEST_NEURON_SECRET_HEALTH_CHECK"
 
 
-def probe_for(check: Mapping[str, Any]) -> Object | None:
-    """The probe that does what the check does. None if the check is turned off."""
+def add_probe(
+    manifest: PodManifest, check: Mapping[str, Any], redact: Callable[[str], str]
+) -> None:
+    """Give a pod the check. A command that `redact` would mask goes into the Secret."""
+    probe = manifest.container["readinessProbe"] = probe_for(check)
+    words = _command_of(check)
+    if probe and any(redact(word) != word for word in words):
+        # The kubelet puts no Secret's value into a probe's words.
+        manifest.set_variable(_HIDDEN_COMMAND, shlex.join(words), is_secret=True)
+        probe["exec"]["command"] = ["sh", "-c", literal(f'eval "${_HIDDEN_COMMAND}"')]
+
+
+def _command_of(check: Mapping[str, Any]) -> list[str]:
+    """Empty if the check is turned off."""
     test = check.get("test") or ()
     if not test:
         raise InputError("a pod doesn't run its image's health check; give the check a test")
     form, *words = ("CMD-SHELL", test) if isinstance(test, str) else test
     if form == "NONE":
+        return []
+    return ["sh", "-c", *words] if form == "CMD-SHELL" else words
+
+
+def probe_for(check: Mapping[str, Any]) -> Object | None:
+    """The probe that does what the check does. None if the check is turned off."""
+    words = _command_of(check)
+    if not words:
         return None
-    if form == "CMD-SHELL":
-        words = ["sh", "-c", *words]
     return {
         "exec": {"command": [literal(word) for word in words]},
         "periodSeconds": _seconds(check, "interval"),

@@ -15,13 +15,14 @@ from pytest_neuron.core.readiness import Failure
 from pytest_neuron.core.variables import CORE_COUNT_VARIABLE, CORES_VARIABLE, PINNING_VARIABLES
 from pytest_neuron.errors import EngineError, InputError
 from pytest_neuron.runtimes.kubernetes import deadlock, options, scripts
-from pytest_neuron.runtimes.kubernetes.cluster import SERVER, Cluster
+from pytest_neuron.runtimes.kubernetes.cluster import Cluster
 from pytest_neuron.runtimes.kubernetes.copies import Copies
 from pytest_neuron.runtimes.kubernetes.folders import SharedFolder
 from pytest_neuron.runtimes.kubernetes.grant import CORES_USED_VARIABLE
 from pytest_neuron.runtimes.kubernetes.images import Contents
 from pytest_neuron.runtimes.kubernetes.manifest import PodManifest, literal
 from pytest_neuron.runtimes.kubernetes.share import Share
+from pytest_neuron.runtimes.kubernetes.watch import SERVER
 from pytest_neuron.runtimes.launches import ContainerLaunch
 from pytest_neuron.util.ranges import count, format_ids
 from pytest_neuron.util.redaction import SecretText, is_secret
@@ -241,7 +242,7 @@ class PodLaunch(ContainerLaunch):
         self._add_cores(manifest, redact)
         self._add_command(manifest, redact)
         self._add_files(manifest)
-        options.apply(self.engine_options, manifest)
+        options.apply(self.engine_options, manifest, redact)
         return manifest
 
     def _add_cores(self, manifest: PodManifest, redact: Callable[[str], str]) -> None:

@@ -7,13 +7,14 @@ import copy
 from collections.abc import Sequence
 
 from pytest_neuron.core.variables import LNC_VARIABLE
-from pytest_neuron.runtimes.kubernetes.cluster import ROLE_LABEL, Cluster
+from pytest_neuron.runtimes.kubernetes.cluster import Cluster
 from pytest_neuron.runtimes.kubernetes.connection import Object
 from pytest_neuron.runtimes.kubernetes.families import INSTANCE_TYPE, labels_of
 from pytest_neuron.runtimes.kubernetes.mechanisms import Request
 from pytest_neuron.runtimes.kubernetes.mechanisms.base import Wording
 from pytest_neuron.runtimes.kubernetes.mechanisms.device_plugin import DEVICES
 from pytest_neuron.runtimes.kubernetes.pool import Pool
+from pytest_neuron.runtimes.kubernetes.watch import ROLE_LABEL
 
 _REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 _PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"

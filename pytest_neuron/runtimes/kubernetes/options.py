@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from pytest_neuron.errors import InputError
-from pytest_neuron.runtimes.kubernetes.health import probe_for
+from pytest_neuron.runtimes.kubernetes.health import add_probe
 from pytest_neuron.runtimes.kubernetes.manifest import PodManifest
 
 _HONOURED = (
@@ -52,11 +52,11 @@ def shared_memory(options: Mapping[str, Any]) -> dict[str, str]:
     return volume
 
 
-def apply(options: Mapping[str, Any], manifest: PodManifest) -> None:
+def apply(options: Mapping[str, Any], manifest: PodManifest, redact: Callable[[str], str]) -> None:
     if "hostname" in options:
         manifest.spec["hostname"] = options["hostname"]
     if "healthcheck" in options:
-        manifest.container["readinessProbe"] = probe_for(options["healthcheck"])
+        add_probe(manifest, options["healthcheck"], redact)
     if "mem_limit" in options:
         manifest.limit("memory", _quantity("mem_limit", options["mem_limit"]))
     if "cpu_quota" in options:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from pytest_neuron.core.readiness import Failure
 from pytest_neuron.core.runtime import Pending
-from pytest_neuron.runtimes.kubernetes import retries, troubles
+from pytest_neuron.runtimes.kubernetes import quota, retries, troubles
 from pytest_neuron.runtimes.kubernetes.connection import ClusterError, Connection, Object
 from pytest_neuron.runtimes.kubernetes.mechanisms import lacks_room
 from pytest_neuron.runtimes.kubernetes.watch import PodState
@@ -96,6 +96,9 @@ class Wait:
         now = time.monotonic()
         condition = state.condition("PodScheduled")
         words = troubles.words_of(condition) if condition else self._why_unheard_of(state)
+        never = quota.why_it_never_fits(words)
+        if never:
+            raise troubles.failure_of("quota-exceeded", "is over the namespace's quota", never)
         is_passing = lacks_room(words) or any(reason in words for reason in _PASSING)
         deadlock = self._find_deadlock()
         if is_passing and not deadlock:

@@ -141,8 +141,8 @@ class PodPortion:
 
     def _check(self, timeout: float) -> Release:
         pod = self.pod
-        if pod is None and self.tag in self._cluster.tags_in_doubt:
-            return unverified("the cluster did not say whether it had made the pod")
+        if pod is None and self.tag in self._cluster.doubts:
+            return unverified(f"the cluster did not say {self._cluster.doubts[self.tag]}")
         if pod and pod.doubt:
             return unverified(f"the cluster did not say whether the pod has gone: {pod.doubt}")
         if pod is None or not pod.has_run:

@@ -5,12 +5,14 @@ from __future__ import annotations
 import re
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from decimal import Decimal
 
 from pytest_neuron.runtimes.kubernetes.connection import ClusterError, Object, quantity
+from pytest_neuron.runtimes.kubernetes.deadlock import process_of
 from pytest_neuron.runtimes.kubernetes.troubles import OVER_QUOTA, REFUSED
-from pytest_neuron.runtimes.kubernetes.watch import PodState, Watch
+from pytest_neuron.runtimes.kubernetes.waiters import Waiter, Waiters
+from pytest_neuron.runtimes.kubernetes.watch import SERVER, PodState, Watch
 
 # The API has no code for this refusal, and the Role gives no leave to read the quota.
 _EXCEEDED = re.compile(
@@ -19,6 +21,7 @@ _EXCEEDED = re.compile(
 _OUT_OF_RANGE = re.compile(r"(usage|limit to request ratio) per (Container|Pod) is")
 # In which a test may yet stop the pods of its own that fill the quota.
 TIME_TO_MAKE_ROOM = 20.0
+_HELD_BACK = "Insufficient quota"
 _FIRST_PAUSE = 0.5
 _LONGEST_PAUSE = 3.0
 
@@ -32,32 +35,55 @@ def is_out_of_range(error: ClusterError) -> bool:
     return _OUT_OF_RANGE.search(error.problem) is not None
 
 
+def is_held_back(state: PodState) -> bool:
+    """Whether a pod is waiting for its turn."""
+    return (state.condition("PodScheduled") or {}).get("reason") == _HELD_BACK
+
+
+def why_it_never_fits(words: str) -> str | None:
+    """The evidence, if a refusal shows that more was asked for than a whole quota."""
+    found = _EXCEEDED.search(words)
+    if found and min(_room_in(found).values()) < 0:
+        return f"it can never fit: {found[0]}"
+    return None
+
+
 class Turn:
     """Offers one pod again and again, on a thread. Until it is taken, the watch shows why not."""
 
     def __init__(
-        self, pod: Object, refusal: ClusterError, offer: Callable[[], None], watch: Watch
+        self,
+        pod: Object,
+        refusal: ClusterError,
+        offer: Callable[[], None],
+        watch: Watch,
+        waiters: Waiters,
     ) -> None:
         self._pod = pod
+        self._name: str = pod["metadata"]["name"]
         self._offer = offer
         self._watch = watch
+        self._waiters = waiters
         self._withdrawn = threading.Event()
+        self._since = time.time()
         self._had_hope_at = time.monotonic()
         self._thread = threading.Thread(target=self._wait, daemon=True)
         if self._judge(refusal):
             self._thread.start()
+        else:
+            waiters.leave(self._name)
 
     def _wait(self) -> None:
         pause = _FIRST_PAUSE
-        name = self._pod["metadata"]["name"]
-        while not self._withdrawn.wait(pause) and self._watch.state(name).is_expected:
+        while not self._withdrawn.wait(pause) and self._watch.state(self._name).is_expected:
             pause = min(pause * 1.5, _LONGEST_PAUSE)
             try:
                 self._offer()
-                return
+                break
             except ClusterError as refusal:
                 if not (refusal.is_passing or self._judge(refusal)):
-                    return
+                    break
+        self._waiters.leave(self._name)
 
     def _judge(self, refusal: ClusterError) -> bool:
         """Show why the pod waits, and say whether its turn may come."""
@@ -65,37 +91,65 @@ class Turn:
         if not found:
             self._watch.expect(self._pod, REFUSED, refusal.problem)
             return False
-        limits = _amounts(found["limited"])
-        room = {name: limits[name] - asked for name, asked in _amounts(found["requested"]).items()}
-        if min(room.values()) < 0:
-            self._watch.expect(self._pod, OVER_QUOTA, f"it can never fit: {found[0]}")
+        never = why_it_never_fits(refusal.problem)
+        if never:
+            self._watch.expect(self._pod, OVER_QUOTA, never)
             return False
-        own = self._own_pods()
-        if all(sum(_usage(pod, name) for pod in own) <= left for name, left in room.items()):
+        waiter = Waiter(self._name, process_of(PodState(self._pod)), self._since, _room_in(found))
+        obstacle = in_the_way_of(waiter, self._waiters.join(waiter), self._watch.states())
+        if obstacle is None:
             self._had_hope_at = time.monotonic()
         elif time.monotonic() - self._had_hope_at >= TIME_TO_MAKE_ROOM:
-            names = ", ".join(pod.name for pod in own)
-            words = f"it can't fit beside this worker's own {names}: {found[0]}"
-            self._watch.expect(self._pod, OVER_QUOTA, words)
+            self._watch.expect(self._pod, OVER_QUOTA, f"it can't fit beside {obstacle}: {found[0]}")
             return False
-        self._watch.expect(self._pod, "Insufficient quota", found[0])
+        self._watch.expect(self._pod, _HELD_BACK, found[0])
         return True
-
-    def _own_pods(self) -> list[PodState]:
-        """Those of this process that count against the quota, and will go on doing so."""
-        owner = self._pod["metadata"]["ownerReferences"]
-        return [
-            state
-            for state in self._watch.states()
-            if state.pod["metadata"].get("ownerReferences") == owner
-            and not (state.is_expected or state.is_being_deleted or state.has_ended)
-        ]
 
     def withdraw(self) -> None:
         """Returns once the pod will be offered no more."""
         self._withdrawn.set()
         if self._thread.is_alive():
             self._thread.join()
+
+
+def in_the_way_of(
+    waiter: Waiter, waiters: Sequence[Waiter], pods: Sequence[PodState]
+) -> str | None:
+    """The pods that will never make room for it. Of several waiters, only the last gives up."""
+    staying = list(filter(_stays, pods))
+    own = [pod for pod in staying if process_of(pod) == waiter.process]
+    if not _fits(waiter, own):
+        return f"this worker's own {_names_of(own)}"
+
+    # A group that has yet to start gives its pods back by itself.
+    servers = [pod for pod in staying if pod.is_running and pod.role == SERVER]
+    processes = {one.process for one in waiters}
+    held = [pod for pod in servers if process_of(pod) in processes]
+    if any(_fits(one, held) for one in waiters):
+        return None
+    holders = set(map(process_of, held))
+    stuck = [one for one in waiters if one.process in holders]
+    if max(stuck, key=lambda one: (one.since, one.pod), default=None) != waiter:
+        return None
+    return f"{_names_of(held)}, whose workers all wait for the quota"
+
+
+def _stays(pod: PodState) -> bool:
+    """Whether it counts against the quota, and will go on doing so."""
+    return not (pod.is_expected or pod.is_being_deleted or pod.has_ended)
+
+
+def _fits(waiter: Waiter, pods: Sequence[PodState]) -> bool:
+    return all(sum(_usage(pod, name) for pod in pods) <= left for name, left in waiter.room.items())
+
+
+def _names_of(pods: Sequence[PodState]) -> str:
+    return ", ".join(pod.name for pod in pods)
+
+
+def _room_in(refusal: re.Match[str]) -> dict[str, Decimal]:
+    limits = _amounts(refusal["limited"])
+    return {name: limits[name] - asked for name, asked in _amounts(refusal["requested"]).items()}
 
 
 def _amounts(text: str) -> dict[str, Decimal]:

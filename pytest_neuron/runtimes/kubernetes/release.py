@@ -17,6 +17,7 @@ from pytest_neuron.runtimes.kubernetes.cluster import Cluster
 from pytest_neuron.runtimes.kubernetes.grant import Grant
 from pytest_neuron.runtimes.kubernetes.manifest import PodManifest
 from pytest_neuron.runtimes.kubernetes.mechanisms import Request, lacks_room
+from pytest_neuron.runtimes.kubernetes.quota import is_held_back
 from pytest_neuron.runtimes.kubernetes.share import Share
 from pytest_neuron.runtimes.kubernetes.watch import PodState
 
@@ -105,7 +106,9 @@ class ReleaseCheck:
         if state.is_running:
             return manifest.name
         words = _why_not_running(state)
-        if request.amount == 1:
+        if is_held_back(state):
+            self._obstacle = f"no probe could be made: {words}"
+        elif request.amount == 1:
             # Every node takes that size.
             if state.node or not lacks_room(words):
                 raise EngineError(f"no probe could run on {self._grant.node}: {words}")

@@ -18,11 +18,16 @@ from pytest_neuron.runtimes.kubernetes.pool import Pool
 from pytest_neuron.util.waiting import backoff
 
 
+def folder_of(run: str) -> Path:
+    """Where the processes of a run leave word for each other."""
+    return Path(tempfile.gettempdir(), f"pytest-neuron-room-{run}")
+
+
 class Room:
     """Reserves cores among a run's processes. Each is a locked byte, so a death frees it."""
 
     def __init__(self, run: str) -> None:
-        self._folder = Path(tempfile.gettempdir(), f"pytest-neuron-room-{run}")
+        self._folder = folder_of(run)
         self._held = contextlib.ExitStack()
         self._is_held = False
 

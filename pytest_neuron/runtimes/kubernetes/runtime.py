@@ -86,7 +86,7 @@ class KubernetesRuntime(Runtime[PodLaunch]):
             manifest.submit(self._cluster)
         except ClusterError as error:
             if error.is_in_doubt:
-                self._cluster.tags_in_doubt.add(launch.tag)
+                self._cluster.doubts[launch.tag] = "whether it had made the pod"
             raise troubles.failure_after(error, "could not be started") from None
         return Pod(self._cluster, manifest.name, launch, log, on_end)
 

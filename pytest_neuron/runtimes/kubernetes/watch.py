@@ -17,6 +17,9 @@ import urllib3
 
 from pytest_neuron.runtimes.kubernetes.connection import CONTAINER, ClusterError, Connection, Object
 
+# What a pod is for. Only a server's cores are compared with other pods'.
+ROLE_LABEL = "pytest-neuron/role"
+SERVER = "server"
 _LONGEST_WATCH = 240
 _PAUSE_AFTER_A_FAILURE = 1.0
 
@@ -41,6 +44,11 @@ class PodState:
     @property
     def node(self) -> str | None:
         return self.pod["spec"].get("nodeName") or None
+
+    @property
+    def role(self) -> str | None:
+        role: str | None = self.pod["metadata"].get("labels", {}).get(ROLE_LABEL)
+        return role
 
     @property
     def annotations(self) -> dict[str, str]:
