@@ -1,4 +1,4 @@
-"""A stand-in for the Neuron device plugin. It runs in a pod, and needs only grpcio.
+"""A stand-in for Neuron's device plugin and NVIDIA's. It runs in a pod, and needs only grpcio.
 
 usage: device_plugin.py DEVICES
 
@@ -11,6 +11,7 @@ A file in STATE/faults plants the fault of its name:
     leak         the cores of a stand-in server stay marked after it has gone
     last-first   the highest free ids are preferred, and not the lowest
     one-device   the other devices are unhealthy
+    no-gpu       a pod is given none of its GPUs, as where NVIDIA's runtime is not the default
 """
 
 import shutil
@@ -18,6 +19,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import gpus
 import grpc
 from devices import (
     STATE,
@@ -36,11 +38,23 @@ PER_DEVICE = 2
 SOCKETS = "/var/lib/kubelet/device-plugins"
 
 
+def response(env, files, device_nodes):
+    for name, value in env.items():
+        yield field(1, field(1, name), field(2, value))
+    for inside, outside, is_read_only in files:
+        yield field(2, field(1, inside), field(2, outside), flag(3) if is_read_only else b"")
+    for inside, outside in device_nodes:
+        yield field(3, field(1, inside), field(2, outside), field(3, "rw"))
+
+
 class Resource:
     """One of the two resources, whose ids stand for so many cores each."""
 
+    vendor = "aws.amazon.com"
+
     def __init__(self, name, cores_each):
         self.name = name
+        self.ids = range(DEVICES * PER_DEVICE // cores_each)
         self.cores_each = cores_each
 
     def cores_of(self, number):
@@ -56,8 +70,7 @@ class Resource:
     def list_and_watch(self, _, context):
         told = None
         while context.is_active():
-            ids = range(DEVICES * PER_DEVICE // self.cores_each)
-            now = b"".join(field(1, field(1, str(i)), field(2, self.health(i))) for i in ids)
+            now = b"".join(field(1, field(1, str(i)), field(2, self.health(i))) for i in self.ids)
             if now != told:
                 yield now
             told = now
@@ -92,12 +105,7 @@ class Resource:
         if self.name == "neuroncore":
             seen = [devices.index(c // PER_DEVICE) * PER_DEVICE + c % PER_DEVICE for c in cores]
             env["NEURON_RT_VISIBLE_CORES"] = ",".join(map(str, seen))
-        for name, value in env.items():
-            yield field(1, field(1, name), field(2, value))
-        for inside, outside, is_read_only in mounts(STATE, devices):
-            yield field(2, field(1, inside), field(2, outside), flag(3) if is_read_only else b"")
-        for inside, outside in nodes(STATE, devices):
-            yield field(3, field(1, inside), field(2, outside), field(3, "rw"))
+        return response(env, mounts(STATE, devices), nodes(STATE, devices))
 
     def serve(self):
         options = flag(2)  # it has preferences
@@ -114,7 +122,7 @@ class Resource:
         request = (
             field(1, "v1beta1")
             + field(2, f"{self.name}.sock")
-            + field(3, f"aws.amazon.com/{self.name}")
+            + field(3, f"{self.vendor}/{self.name}")
             + field(4, options)
         )
         authority = [("grpc.default_authority", "localhost")]
@@ -124,12 +132,32 @@ class Resource:
         return server
 
 
+class Gpus(Resource):
+    """It also does the work of NVIDIA's runtime, which the node lacks."""
+
+    vendor = "nvidia.com"
+
+    def __init__(self):
+        super().__init__("gpu", 1)
+        self.ids = range(gpus.COUNT)
+
+    def health(self, _number):
+        return "Healthy"
+
+    def grant(self, minors):
+        if has_fault("no-gpu"):
+            minors = []
+        return response(variables(), gpus.mounts(minors), gpus.nodes(minors))
+
+
 for folder in STATE.iterdir():
     shutil.rmtree(folder)
 (STATE / "faults").mkdir()
 UNDER_DRA.parent.mkdir()
 UNDER_DRA.touch()
 make_devices(STATE, DEVICES, PER_DEVICE)
-servers = [Resource("neuroncore", 1).serve(), Resource("neuron", PER_DEVICE).serve()]
+gpus.make()
+resources = [Resource("neuroncore", 1), Resource("neuron", PER_DEVICE), Gpus()]
+servers = [resource.serve() for resource in resources]
 print("registered", flush=True)
 servers[0].wait_for_termination()

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from pytest_neuron.backend.allocator import Fit, HostInfo
+from pytest_neuron.core.accelerators import NVIDIA
 from pytest_neuron.core.allocator import Allocation
 from pytest_neuron.core.events import Reporter
 from pytest_neuron.core.no_cores import NoAllocation
@@ -20,6 +21,8 @@ from pytest_neuron.kinds.images import choose_image
 from pytest_neuron.kinds.spec import Spec
 from pytest_neuron.runtimes.kubernetes.allocator import ClusterLeases
 from pytest_neuron.runtimes.kubernetes.cluster import Cluster
+from pytest_neuron.runtimes.kubernetes.drivers.neuron import NeuronDriver
+from pytest_neuron.runtimes.kubernetes.drivers.nvidia import NvidiaDriver
 from pytest_neuron.runtimes.kubernetes.families import UNKNOWN
 from pytest_neuron.runtimes.kubernetes.folders import shared_volume
 from pytest_neuron.settings import Settings
@@ -28,7 +31,9 @@ __tracebackhide__ = hide_expected
 
 
 def open_cluster(settings: Settings, run: str) -> Cluster:
-    return Cluster(settings, run, Path(mark_probe.__file__), has_known_marks)
+    if settings.accelerator == NVIDIA:
+        return Cluster(settings, run, NvidiaDriver(32 << 20))
+    return Cluster(settings, run, NeuronDriver(Path(mark_probe.__file__), has_known_marks))
 
 
 class ClusterAllocator:

@@ -15,7 +15,7 @@ from pytest_neuron.runtimes.kubernetes.cluster import Cluster
 from pytest_neuron.runtimes.kubernetes.connection import ClusterError
 from pytest_neuron.runtimes.kubernetes.discovery import find_mechanism
 from pytest_neuron.runtimes.kubernetes.manifest import PodManifest
-from pytest_neuron.runtimes.kubernetes.mechanisms import DRA, Mechanism
+from pytest_neuron.runtimes.kubernetes.mechanisms import Mechanism
 from pytest_neuron.runtimes.kubernetes.nodes import Node
 from pytest_neuron.runtimes.kubernetes.pool import Pool
 from pytest_neuron.runtimes.kubernetes.quota import is_over_quota
@@ -64,7 +64,8 @@ def _examine(cluster: Cluster) -> Iterator[Check]:
         yield _no_nodes(cluster)
         return
     for mechanism in mechanisms:
-        yield _devices(mechanism, [node for node in nodes if node.mechanism is mechanism])
+        served = [node for node in nodes if node.mechanism is mechanism]
+        yield _devices(mechanism, served, cluster.settings.accelerator.core)
 
 
 def _missing(cluster: Cluster, needed: Mapping[str, tuple[str, tuple[str, ...]]]) -> list[str]:
@@ -105,7 +106,8 @@ def _pod(cluster: Cluster, mechanisms: list[Mechanism]) -> Check:
             return Check("pod", WARN, error.problem, "A pod waits until the quota has room for it.")
         fix = "Change --neuron-kube-template to suit. If images are restricted, name one in it."
         return Check("pod", FAIL, error.problem, error.way_out or fix)
-    return Check("pod", OK, "the cluster would admit a pod with one core")
+    noun = cluster.settings.accelerator.core
+    return Check("pod", OK, f"the cluster would admit a pod with one {noun}")
 
 
 def _dry_run(cluster: Cluster, pool: Pool) -> None:
@@ -118,14 +120,10 @@ def _dry_run(cluster: Cluster, pool: Pool) -> None:
 def _no_nodes(cluster: Cluster) -> Check:
     name = "devices"
     if cluster.nodes.known is not None:
-        fix = (
-            "Add a Neuron node, and check the nodeSelector. A node needs AWS's DRA driver or its "
-            "device plugin, but never both: each would give out the other's devices."
-        )
-        return Check(name, FAIL, "no node offers Neuron devices", fix)
+        return Check(name, FAIL, *cluster.nodes.why_there_is_none())
     text = "no node's devices could be looked at"
     fix = "To have needs checked against the nodes, grant ci/kubernetes-nodes-role.yaml."
-    missing = _missing(cluster, DRA.rights)
+    missing = _missing(cluster, cluster.nodes.rights)
     if missing:
         text += f", and DRA can't be used, since this user may not {', '.join(missing)}"
         fix += " For DRA, grant ci/kubernetes-role.yaml."
@@ -134,17 +132,17 @@ def _no_nodes(cluster: Cluster) -> Check:
     return Check(name, WARN, text, fix)
 
 
-def _devices(mechanism: Mechanism, nodes: list[Node]) -> Check:
+def _devices(mechanism: Mechanism, nodes: list[Node], noun: str) -> Check:
     name = mechanism.name
     by_type = defaultdict(list)
     for node in nodes:
         by_type[node.instance_type or "of no stated type"].append(node)
     listed = []
     for instance_type, alike in sorted(by_type.items()):
-        cores = count(sum(node.cores for node in alike), "core")
+        cores = count(sum(node.cores for node in alike), noun)
         listed.append(f"{instance_type}: {count(len(alike), 'node')}, {cores}")
     sick = [node.name for node in nodes if node.healthy_cores < node.cores]
     if sick:
-        listed.append(f"unhealthy cores on {', '.join(sick)}")
+        listed.append(f"unhealthy {noun}s on {', '.join(sick)}")
         return Check(name, WARN, "; ".join(listed), f"Read the {name}'s log on those nodes.")
     return Check(name, OK, "; ".join(listed))

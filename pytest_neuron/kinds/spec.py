@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from types import FrameType
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar
 
-from pytest_neuron.core.accelerators import Accelerator
+from pytest_neuron.core.accelerators import Accelerator, accelerator_of
 from pytest_neuron.core.engine_options import check_options
 from pytest_neuron.core.launch import EMPTY_VOLUME, NAMED_VOLUME
 from pytest_neuron.core.values import Need
@@ -169,6 +169,8 @@ class Spec:
 
     def _accelerators(self) -> tuple[Accelerator, ...]:
         """Those that it can run on. Empty if only its test's `family` can tell."""
+        if self._origin and self._origin.family:
+            return (accelerator_of(self._origin.family),)
         return self._kind_class.accelerators(self)
 
     def _has_no_cores(self) -> bool:

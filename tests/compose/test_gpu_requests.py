@@ -3,7 +3,7 @@
 import pytest
 
 from pytest_neuron import VLLM, Group
-from pytest_neuron.errors import InputError
+from pytest_neuron.errors import InputError, OtherChip
 
 
 def reserving(request):
@@ -109,3 +109,8 @@ def test_services_that_docker_would_put_on_one_gpu_are_refused(write):
         Group.from_compose(path, entry="first")._members()
     apart = Group.from_compose(path, entry="first", services={"second": {"cores": 4}})
     assert len(apart._needs()) == 2
+
+
+def test_a_file_that_asks_for_gpus_is_not_tried_on_neuron(write, harness):
+    with pytest.raises(OtherChip, match="needs --neuron-accelerator=nvidia"):
+        harness.open(VLLM.from_compose(write(llm="gpus: all")))

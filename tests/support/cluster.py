@@ -216,6 +216,8 @@ class TestCluster:
             f"for fault in pathlib.Path('{_STATE}/faults').iterdir(): fault.unlink()\n"
             f"for node in pathlib.Path('{_STATE}').glob('**/dev/*'):\n"
             "    node.write_bytes(bytes(node.stat().st_size))\n"
+            f"for gpu in pathlib.Path('{_STATE}/gpus').glob('nvidia?'):\n"
+            "    gpu.write_text(gpu.read_text().splitlines(True)[0])\n"
             f"draft = pathlib.Path('{_STATE}/dra/draft')\n"
             f"draft.write_text('{dra or ''}')\n"
             "draft.rename(draft.with_name('instance-type'))"

@@ -102,6 +102,12 @@ class Images:
         )
         return self.derive(self.bare, files | _vendor_files(), **config, **more)
 
+    def for_gpus(self, image):
+        """The same image, under a name that a run on GPUs doesn't take for Neuron's."""
+        tag = image.partition(":")[2]
+        self.client.api.tag(image, "pytest-gpu-test", tag)
+        return f"pytest-gpu-test:{tag}"
+
     def with_file_tools(self, base):
         """With the programs that look after a folder on a cluster's volume."""
         tools = [Path(shutil.which(name, path="/usr/bin:/bin")) for name in ("mkdir", "rm")]

@@ -10,7 +10,13 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from pytest_neuron.core.launch import host_file
-from pytest_neuron.core.variables import CORE_COUNT_VARIABLE, HOOK_DEVICES, PINNING_VARIABLES
+from pytest_neuron.core.variables import (
+    CORE_COUNT_VARIABLE,
+    GPUS_VARIABLE,
+    HOOK_DEVICES,
+    HOOK_GPUS,
+    PINNING_VARIABLES,
+)
 from pytest_neuron.errors import InputError, hide_expected
 from pytest_neuron.kinds import flags
 from pytest_neuron.kinds.commands import Invocation, with_variables
@@ -19,8 +25,6 @@ from pytest_neuron.util.redaction import redact
 from pytest_neuron.util.words import split_line
 
 __tracebackhide__ = hide_expected
-
-_GPU_LISTS = ("NVIDIA_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,7 +58,7 @@ class Deployed:
 
     def common_arguments(self) -> dict[str, Any]:
         """Returns the arguments that every kind of spec takes."""
-        replaced_by_lease = (*PINNING_VARIABLES, HOOK_DEVICES, *_GPU_LISTS)
+        replaced_by_lease = (*PINNING_VARIABLES, HOOK_DEVICES, GPUS_VARIABLE, HOOK_GPUS)
         env = {name: value for name, value in self.env.items() if name not in replaced_by_lease}
         return {
             "command": self.as_written,

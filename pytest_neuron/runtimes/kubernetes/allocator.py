@@ -66,7 +66,7 @@ class ClusterLeases:
 
     def make_room(self, pool: Pool, cores: int, wait: bool = True) -> bool:
         """Reserve cores for a test that may have several pods, before it starts the first."""
-        what = f"room for {count(cores, 'core')} in several pods"
+        what = f"room for {count(cores, pool.accelerator.core)} in several pods"
         # One who holds cores waits in the scheduler, where a deadlock can be seen.
         holds_cores = any(allocation.holds_cores for allocation in self._open)
         must_have_room = wait and not holds_cores
@@ -132,8 +132,10 @@ class ClusterAllocation:
         width = self._pool.at_core_size(need.lnc).width(need)
         wanted = width + sum(len(one.share.cores_seen) for one in self._portions if _has_cores(one))
         if wanted > self.width:
+            accelerator = self._pool.accelerator
             raise InputError(
-                f"{holder} needs {need}, and this test's lease of {count(self.width, 'core')} has "
+                f"{holder} needs {need.describe(accelerator)}, and this test's lease of "
+                f"{count(self.width, accelerator.core)} has "
                 f"not so many left; stop what runs there, or ask for more with "
                 f"@pytest.mark.neuron(cores={wanted})"
             )
@@ -179,7 +181,8 @@ def _settlement_of(portion: PodPortion) -> Settlement:
     text = f"{portion.holder} on {where}"
     if release.verdict == "held":
         held = release.describe_held(portion.holder, where)
-        text = f"{held}\nThe cluster goes on giving these cores out: cordon the node."
+        noun = portion.devices.accelerator.core
+        text = f"{held}\nThe cluster goes on giving these {noun}s out: cordon the node."
     return Settlement(portion.tag, release, text)
 
 

@@ -2,24 +2,21 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import itertools
-import json
 import logging
 import os
 import re
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from http import HTTPStatus
-from pathlib import Path
 
 from pytest_neuron.errors import EngineError
 from pytest_neuron.runtimes.kubernetes import scripts
 from pytest_neuron.runtimes.kubernetes.anchor import Anchor
 from pytest_neuron.runtimes.kubernetes.connection import ClusterError, Connection, Object, Output
-from pytest_neuron.runtimes.kubernetes.grant import Grant, read_grant
-from pytest_neuron.runtimes.kubernetes.nodes import Nodes
+from pytest_neuron.runtimes.kubernetes.drivers.base import Driver
+from pytest_neuron.runtimes.kubernetes.grant import Grant
 from pytest_neuron.runtimes.kubernetes.quota import Turn, is_out_of_range, is_over_quota
 from pytest_neuron.runtimes.kubernetes.retries import LITTLE_PATIENCE
 from pytest_neuron.runtimes.kubernetes.template import Template
@@ -36,25 +33,16 @@ logger = logging.getLogger(__name__)
 class Cluster:
     """Makes, watches and removes pods. Opening it makes nothing."""
 
-    def __init__(
-        self,
-        settings: Settings,
-        run: str,
-        mark_probe: Path,
-        has_known_marks: Callable[[str | None], bool],
-    ) -> None:
-        """`mark_probe` is the script that asks the driver for its marks.
-
-        `has_known_marks` says whether those of a driver's version count before any has been seen.
-        """
+    def __init__(self, settings: Settings, run: str, driver: Driver) -> None:
         assert settings.kube_context
         assert settings.kube_namespace
         self.settings = settings
+        self.driver = driver
         self.template = Template()
         if settings.kube_template:
             self.template = Template.read(settings.kube_template)
         self.connection = Connection(settings.kube_context, settings.kube_namespace)
-        self.nodes = Nodes.read(self.connection, self.template.node_selector)
+        self.nodes = driver.nodes.read(self.connection, self.template.node_selector)
         self.run = re.sub(r"[^a-z0-9]", "", run.lower())[-32:]
         # The tag of this process.
         self.owner = os.urandom(4).hex()
@@ -64,9 +52,6 @@ class Cluster:
         self._waiters = Waiters(self.run)
         self._turns: dict[str, Turn] = {}
         self._closed = threading.Event()
-        self._mark_probe = mark_probe
-        self._has_known_marks = has_known_marks
-        self._nodes_seen_marked: set[str] = set()
         self._numbers = itertools.count(1)
         # Of the run's pods, by name, once they have been read.
         self.grants: dict[str, Grant] = {}
@@ -199,7 +184,7 @@ class Cluster:
         text = (state.container("terminated") or {}).get("message", "")
         if state.is_running:
             text = (self.shell(state.name, scripts.SHOW_GRANT) or b"").decode(errors="replace")
-        return read_grant(text, state.node or "")
+        return self.driver.read_grant(text, state.node or "")
 
     def live_servers(self, node: str) -> Iterator[tuple[str, Grant]]:
         """The run's servers on a node, from any of its processes, with their cores."""
@@ -211,32 +196,20 @@ class Cluster:
 
     def marks(self, pod: str, grant: Grant) -> dict[int, bool]:
         """Whether the driver has marked each physical core of a running pod's devices."""
-        program = Path(__file__).with_name("marks_in_pod.py").read_text()
-        command = ["sh", "-c", scripts.PYTHON, program, self._mark_probe.read_text()]
-        command += [f"{device.index}:{device.physical_cores}" for device in grant.devices]
-        output = self.run_in(pod, command)
-        said = output.data.decode(errors="replace").strip().rpartition("\n")[2]
-        if not output.problem:
-            with contextlib.suppress(ValueError, TypeError):
-                marks = _by_slot(grant, json.loads(said))
-                if any(marks.values()):
-                    self._nodes_seen_marked.add(grant.node)
-                return marks
-        raise EngineError(f"the driver could not be asked in pod {pod}: {said or output.problem}")
+        try:
+            return self.driver.marks(functools.partial(self.run_in, pod), grant)
+        except ClusterError:
+            raise
+        except EngineError as error:
+            problem = f"the driver could not be asked in pod {pod}: {error.problem}"
+            raise EngineError(problem) from None
 
     def trusts_marks(self, grant: Grant) -> bool:
         """Whether the lack of a mark on this node shows that a core is free."""
-        return grant.node in self._nodes_seen_marked or self._has_known_marks(grant.driver_version)
+        return self.driver.trusts_marks(grant)
 
     def close(self) -> None:
         self._closed.set()
         self.anchor.close()
         self.watch.close()
         self.connection.close()
-
-
-def _by_slot(grant: Grant, marks: list[list[bool]]) -> dict[int, bool]:
-    found: dict[int, bool] = {}
-    for device, of_device in zip(grant.devices, marks, strict=True):
-        found |= dict(enumerate(of_device, device.minor * device.physical_cores))
-    return found

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
 
+from pytest_neuron.core.accelerators import NEURON, Accelerator
 from pytest_neuron.errors import InputError
 from pytest_neuron.util.ranges import name_ids, parse_ids
 
@@ -13,6 +15,17 @@ CORES_USED_VARIABLE = "PYTEST_NEURON_CORES_USED"
 _LINE = re.compile(r"^grant (\w+)=(.*)$", re.MULTILINE)
 # Only a device of so many physical cores joins them in pairs.
 _PAIRED = 8
+
+
+class Words(NamedTuple):
+    """How messages put the driver's evidence."""
+
+    # After "the driver has", after "saw core 0", and after "is still".
+    taken: str
+    free: str
+    held: str
+    # That the pod is on no other core.
+    alone: str
 
 
 @dataclass(frozen=True)
@@ -38,6 +51,14 @@ class Grant:
     # Those that came with its devices, and that it is not meant to use.
     spare: tuple[int, ...] = ()
 
+    accelerator: ClassVar[Accelerator] = NEURON
+    words: ClassVar[Words] = Words(
+        "marked",
+        "unmarked",
+        "marked by the driver",
+        "no other core of its devices is marked, but those of its neighbours",
+    )
+
     @property
     def cores_per_device(self) -> int:
         return self.devices[0].physical_cores // self.lnc
@@ -48,15 +69,20 @@ class Grant:
         return {core * self.lnc + offset for core in chosen for offset in range(self.lnc)}
 
     def name(self, slots: set[int]) -> str:
-        return name_ids("core", {slot // self.lnc for slot in slots})
+        return name_ids(self.accelerator.core, {slot // self.lnc for slot in slots})
 
     def __str__(self) -> str:
-        return f"{name_ids('core', self.cores)} of {self.node}"
+        return f"{name_ids(self.accelerator.core, self.cores)} of {self.node}"
+
+
+def facts_in(text: str) -> list[tuple[str, str]]:
+    """The names and values in the output of `SHOW_GRANT`."""
+    return _LINE.findall(text)
 
 
 def read_grant(text: str, node: str) -> Grant | None:
     """Read the output of `SHOW_GRANT`. None unless that tells exactly which cores they are."""
-    lines = _LINE.findall(text)
+    lines = facts_in(text)
     facts = dict(lines)
     try:
         described = [value.split() for name, value in lines if name == "device"]

@@ -198,6 +198,9 @@ class PodLaunch(ContainerLaunch):
 
     def pin(self, variable: str = CORES_VARIABLE, cores: int | None = None) -> None:
         """Leave pinning to the cluster, which a variable of the pod's own would override."""
+        if not self._cluster.driver.is_pinned_by_the_cluster:
+            super().pin(variable, cores)
+            return
         self.pinned_cores = cores
         self.env |= dict.fromkeys(_SET_BY_THE_CLUSTER)
         if not self.devices.request:
@@ -248,6 +251,7 @@ class PodLaunch(ContainerLaunch):
     def _add_cores(self, manifest: PodManifest, redact: Callable[[str], str]) -> None:
         share = self.devices
         if share.request is None:
+            manifest.hide_devices()
             return
         manifest.ask_for(share.request)
         manifest.pod["metadata"]["annotations"] |= {

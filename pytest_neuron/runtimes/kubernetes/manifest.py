@@ -12,7 +12,6 @@ from pytest_neuron.runtimes.kubernetes.connection import Object
 from pytest_neuron.runtimes.kubernetes.families import INSTANCE_TYPE, labels_of
 from pytest_neuron.runtimes.kubernetes.mechanisms import Request
 from pytest_neuron.runtimes.kubernetes.mechanisms.base import Wording
-from pytest_neuron.runtimes.kubernetes.mechanisms.device_plugin import DEVICES
 from pytest_neuron.runtimes.kubernetes.pool import Pool
 from pytest_neuron.runtimes.kubernetes.watch import ROLE_LABEL
 
@@ -62,13 +61,24 @@ class PodManifest:
         self.spec.setdefault("enableServiceLinks", False)
         self.spec.setdefault("automountServiceAccountToken", "serviceAccountName" in self.spec)
         # EKS adds this only to a pod that asks for whole devices.
-        taint = {"key": DEVICES, "operator": "Exists", "effect": "NoSchedule"}
+        taint = {"key": cluster.nodes.taint, "operator": "Exists", "effect": "NoSchedule"}
         self.spec.setdefault("tolerations", []).append(taint)
         self._keep_to(pool)
+        self._without_devices = cluster.nodes.without_devices
+        self.hide_devices()
+
+    def hide_devices(self) -> None:
+        """Keep from each container the devices that its image or its variables would get it."""
+        for container in (self.container, *self.spec.get("initContainers", ())):
+            for name, value in self._without_devices.items():
+                others = [one for one in container.get("env", ()) if one["name"] != name]
+                container["env"] = [*others, {"name": name, "value": value}]
 
     def _keep_to(self, pool: Pool) -> None:
         if pool.instance_types:
             self._require("matchExpressions", INSTANCE_TYPE, labels_of(pool.instance_types))
+        for label, operator, values in pool.rules:
+            self._require("matchExpressions", label, values, operator)
         for node in pool.avoided:
             self._require("matchFields", "metadata.name", [node], "NotIn")
         if pool.likely_types:
@@ -97,6 +107,9 @@ class PodManifest:
 
     def ask_for(self, request: Request) -> None:
         """Ask for devices or cores. It comes after `run`, which drops what a server asks for."""
+        # A pod's own value would override the device plugin's.
+        for name in self._without_devices:
+            self.unset_variable(name)
         self.add(self._mechanism.word(request, self.name))
 
     def add(self, wording: Wording) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta, timezone
 from http import HTTPStatus
+from typing import ClassVar
 
 from pytest_neuron.core.values import Constraints, Need
 from pytest_neuron.errors import EngineError, OtherChip, Unsuitable
@@ -22,10 +23,12 @@ from pytest_neuron.runtimes.kubernetes.families import (
 )
 from pytest_neuron.runtimes.kubernetes.mechanisms import (
     DEVICE_PLUGIN,
+    DRA,
     MECHANISMS,
     Mechanism,
     Offer,
 )
+from pytest_neuron.runtimes.kubernetes.mechanisms.device_plugin import DEVICES
 from pytest_neuron.runtimes.kubernetes.pool import Pool
 from pytest_neuron.util.ranges import count
 
@@ -61,6 +64,13 @@ class Node:
 class Nodes:
     """What is known of the nodes that the template allows."""
 
+    # It keeps other pods off such nodes.
+    taint = DEVICES
+    # Those that a node which can't be seen may turn out to need.
+    rights = DRA.rights
+    # The variables of a container that asks for no device.
+    without_devices: ClassVar[Mapping[str, str]] = {}
+
     def __init__(
         self, known: list[Node] | None, pinned_type: str | None = None, joining: Iterable[str] = ()
     ) -> None:
@@ -85,6 +95,11 @@ class Nodes:
             if error.status != HTTPStatus.FORBIDDEN:
                 raise
             return cls(None, pinned_type)
+        return cls.among(connection, listed, pinned_type)
+
+    @classmethod
+    def among(cls, connection: Connection, listed: list[Object], pinned_type: str | None) -> Nodes:
+        """Pick those that offer devices."""
         offers = {mechanism: mechanism.offers(connection, listed) for mechanism in MECHANISMS}
         found = [_node_of(node, offers) for node in listed]
         nodes = [node for node in found if node]
@@ -93,7 +108,15 @@ class Nodes:
         silent = [node for node, seen in zip(listed, found, strict=True) if not seen]
         if not nodes and None in offers.values() and any(map(_has_neuron_type, silent)):
             return cls(None)  # their devices may be offered in a way that can't be read
-        return cls(nodes, pinned_type, map(_type_of, filter(_is_joining, silent)))
+        return cls(nodes, pinned_type, map(type_of, filter(_is_joining, silent)))
+
+    def why_there_is_none(self) -> tuple[str, str]:
+        """What the doctor says where no node can be used, and what to do."""
+        fix = (
+            "Add a Neuron node, and check the nodeSelector. A node needs AWS's DRA driver or its "
+            "device plugin, but never both: each would give out the other's devices."
+        )
+        return "no node offers Neuron devices", fix
 
     def choose(self, needs: Sequence[Need], families: Sequence[str] = ()) -> Pool:
         """The first family that could meet every need, or `Unsuitable`."""
@@ -210,13 +233,13 @@ def _name(node: Node) -> str:
     return node.instance_type or node.name
 
 
-def _type_of(node: Object) -> str:
+def type_of(node: Object) -> str:
     label: str = node["metadata"].get("labels", {}).get(INSTANCE_TYPE, "")
     return label.removeprefix(HYPERPOD)
 
 
 def _has_neuron_type(node: Object) -> bool:
-    return family_of(_type_of(node)) != UNKNOWN
+    return family_of(type_of(node)) != UNKNOWN
 
 
 def _is_joining(node: Object) -> bool:
@@ -248,10 +271,10 @@ def _node_of(node: Object, offers: Mapping[Mechanism, dict[str, Offer] | None]) 
     cores = offer.cores
     healthy = offer.healthy
     if cores is None:
-        per_device = CORES_PER_DEVICE[family_of(_type_of(node))]
+        per_device = CORES_PER_DEVICE[family_of(type_of(node))]
         cores = offer.devices * per_device
         healthy *= per_device
     is_simulated = SIMULATED in node["metadata"].get("labels", {})
     return Node(
-        name, _type_of(node), cores, offer.devices, healthy, is_simulated, is_cordoned, mechanism
+        name, type_of(node), cores, offer.devices, healthy, is_simulated, is_cordoned, mechanism
     )

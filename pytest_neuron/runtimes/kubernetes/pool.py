@@ -6,6 +6,7 @@ import dataclasses
 import math
 from dataclasses import dataclass
 
+from pytest_neuron.core.accelerators import Accelerator, accelerator_of
 from pytest_neuron.core.values import Need
 from pytest_neuron.errors import InputError
 from pytest_neuron.runtimes.kubernetes.families import (
@@ -35,9 +36,15 @@ class Pool:
     lnc: int | None = None
     # The nodes of these types that have another size.
     avoided: tuple[str, ...] = ()
+    # What its nodes' labels must meet: a label, an operator and values.
+    rules: tuple[tuple[str, str, tuple[str, ...]], ...] = ()
     # Where no type is required, those that have Neuron devices.
     likely_types: tuple[str, ...] = ()
     mechanism: Mechanism = DEVICE_PLUGIN
+
+    @property
+    def accelerator(self) -> Accelerator:
+        return accelerator_of(self.family)
 
     @property
     def names(self) -> tuple[str, ...]:

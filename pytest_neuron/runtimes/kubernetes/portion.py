@@ -95,10 +95,10 @@ class PodPortion:
             seen = self.sighting
             taken = max(seen.cores_taken or 0, math.ceil(len(own & marked) / grant.lnc))
             self.sighting = Sighting(seen.took_its_cores or own <= marked, taken)
-        on_its_cores = Observation(True, f"the driver has marked {grant.name(own)}")
+        on_its_cores = Observation(True, f"the driver has {grant.words.taken} {grant.name(own)}")
         if own - marked:
             on_its_cores = Observation(
-                False, f"the driver has not marked {grant.name(own - marked)}"
+                False, f"the driver has not {grant.words.taken} {grant.name(own - marked)}"
             )
         return Placement(on_its_cores, self._judge_the_others(grant, marked - grant.slots_of()))
 
@@ -109,9 +109,7 @@ class PodPortion:
             return Observation(
                 None, f"{grant.name(marked)} is marked, by it or by a stranger's pod"
             )
-        return Observation(
-            True, "no other core of its devices is marked, but those of its neighbours"
-        )
+        return Observation(True, grant.words.alone)
 
     def list_devices(self, fresh: bool) -> None:
         """The tool is on the node, out of reach."""

@@ -144,7 +144,7 @@ class ReleaseCheck:
                 )
             self._unproven -= {slot for slot, is_marked in marks.items() if not is_marked}
             if not self._unproven:
-                detail = f"pod {probe} saw {self._grant} unmarked"
+                detail = f"pod {probe} saw {self._grant} {given.words.free}"
                 return Release("free", (SourceReading("probe", False, detail),))
             # A mark on a core that is not the probe's may be another pod's, by right.
             stuck = self._unproven & given.slots_of()
@@ -155,7 +155,7 @@ class ReleaseCheck:
                     raise EngineError(f"the cluster gave its cores to live pod {server} as well")
             if time.monotonic() >= deadline:
                 detail = (
-                    f"{given.name(stuck)} of {given.node} is still marked by the driver, though "
+                    f"{given.name(stuck)} of {given.node} is still {given.words.held}, though "
                     f"the pod has gone and the cluster gave it to pod {probe} as free"
                 )
                 return Release("held", (SourceReading("probe", True, detail),))

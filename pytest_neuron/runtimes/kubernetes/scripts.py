@@ -75,6 +75,9 @@ for node in /dev/neuron[0-9]*; do
   done
   echo "grant device=${node#/dev/neuron} $minor $cores"
 done
+for node in /dev/nvidia[0-9]*; do
+  [ -c "$node" ] && echo "grant gpu=${node#/dev/nvidia}"
+done
 echo "grant end="
 """
 

@@ -50,6 +50,7 @@ class Share(Devices):
             has_spare_cores=is_guessed or pool.cores_in(request) > width,
             must_be_real=must_be_real,
             taker=taker,
+            accelerator=pool.accelerator,
         )
 
     def on_whole_devices(self) -> Share:
@@ -66,8 +67,8 @@ class Share(Devices):
             return self
         nodes = []
         for device in grant.devices:
-            on_the_node = f"/dev/neuron{device.minor}"
-            in_the_pod = f"/dev/neuron{device.index}"
+            on_the_node = f"/dev/{self.accelerator.name}{device.minor}"
+            in_the_pod = f"/dev/{self.accelerator.name}{device.index}"
             nodes.append(Node(device.minor, Path(on_the_node), on_the_node, in_the_pod))
         return dataclasses.replace(
             self,

@@ -11,6 +11,7 @@ import msgspec
 from pytest_neuron.errors import InputError
 from pytest_neuron.runtimes.kubernetes.connection import CONTAINER, Object
 from pytest_neuron.runtimes.kubernetes.mechanisms.device_plugin import CORES, DEVICES
+from pytest_neuron.runtimes.kubernetes.mechanisms.nvidia import GPUS
 from pytest_neuron.util.yamlfile import AsKubectl, read_yaml
 
 _REFUSED_IN_THE_POD = {
@@ -145,7 +146,7 @@ def _check(pod: Any) -> None:
         _refuse(container, _REFUSED_IN_THE_CONTAINER)
         _refuse(container.get("securityContext", {}), {"privileged": "it opens every device"})
         for amounts in container.get("resources", {}).values():
-            _refuse(amounts, dict.fromkeys((CORES, DEVICES), "each spec asks for its own"))
+            _refuse(amounts, dict.fromkeys((CORES, DEVICES, GPUS), "each spec asks for its own"))
 
 
 def _refuse(fields: Object, reasons: dict[str, str]) -> None:

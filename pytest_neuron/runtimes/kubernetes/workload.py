@@ -180,8 +180,9 @@ class Pod(Workload):
 
     def _learn_its_cores(self) -> None:
         self.launch.facts["pod"] = f"{self.name}, on {self.state.node}"
-        grant = self._cluster.grant_of(self.name) if self.launch.devices.request else None
-        if grant is None:
+        request = self.launch.devices.request
+        grant = self._cluster.grant_of(self.name) if request else None
+        if request is None or grant is None:
             outage = self.outage()
             if outage:
                 self._give_up(outage)
@@ -189,8 +190,13 @@ class Pod(Workload):
         self.launch.devices = self.launch.devices.given(grant)
         if grant.is_simulated and self.launch.devices.must_be_real:
             evidence = f"the devices of {grant.node} are a stand-in's"
-            remedy = "Run this test on a cluster with Neuron nodes, or deselect it."
-            self._give_up(Failure("needs real Neuron hardware", evidence=evidence, remedy=remedy))
+            title = grant.accelerator.title
+            remedy = f"Run this test on a cluster with {title} nodes, or deselect it."
+            self._give_up(Failure(f"needs real {title} hardware", evidence=evidence, remedy=remedy))
+        fault = self._cluster.driver.fault_in(grant, request)
+        if fault:
+            self._give_up(fault)
+            return
         for other, theirs in self._cluster.live_servers(grant.node):
             shared = grant.slots_of() & theirs.slots_of()
             if shared and self._came_after(other):
@@ -205,7 +211,7 @@ class Pod(Workload):
 
     def _fail_for_sharing(self, cores: str, other: str) -> None:
         evidence = f"{cores} was given to pod {self.name} while pod {other} had it, and still runs"
-        text = "was given the core of a live pod"
+        text = f"was given the {self.launch.devices.accelerator.core} of a live pod"
         self._give_up(troubles.failure_of("cores-double-booked", text, evidence, Reason.GAVE_UP))
 
     def _give_up(self, failure: Failure) -> None:

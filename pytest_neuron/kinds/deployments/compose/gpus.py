@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from pytest_neuron.core.variables import GPUS_VARIABLE, HOOK_GPUS
 from pytest_neuron.errors import InputError
 
 _ALL = "all"
@@ -52,13 +53,13 @@ def read_gpus(
             names.append(device["source"].removeprefix(_NODE_PREFIX))
     if runtime == "nvidia" and not requests:
         # Where the file is silent the image decides, and CUDA's images ask for all.
-        listed = environment.get("NVIDIA_VISIBLE_DEVICES")
+        listed = environment.get(HOOK_GPUS)
         names += _split(_ALL if listed is None else listed)
     names = [name.removeprefix(_CDI_PREFIX) for name in names if name not in ("void", "none")]
     if not names:
         return None
     ids = None if _ALL in names else _whole_gpus(names)
-    visible = environment.get("CUDA_VISIBLE_DEVICES")
+    visible = environment.get(GPUS_VARIABLE)
     if visible is not None:
         ids = _narrowed(ids, _split(visible))
     if ids == ():
