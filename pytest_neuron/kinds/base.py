@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any, ClassVar, Generic, TypeVar
 
-from pytest_neuron.core.accelerators import Accelerator
+from pytest_neuron.core.accelerators import NVIDIA, Accelerator
 from pytest_neuron.core.launch import Launch
 from pytest_neuron.core.log import line_of
 from pytest_neuron.core.readiness import Failure, NotReady, Reason
@@ -37,11 +37,11 @@ class ServerKind(ABC, Generic[ItsSpec]):
     """
 
     # The server's own words for giving up. Nothing that merely looks bad belongs here.
-    terminal_line: ClassVar[re.Pattern[str] | None] = None
+    terminal_line: re.Pattern[str] | None = None
     # A server that logs every request is probed seldom, and again whenever it prints this.
     ready_hint: ClassVar[re.Pattern[str] | None] = None
     # Once this has been read, so has all that the log says about the load.
-    last_line_of_a_start: ClassVar[re.Pattern[str] | None] = None
+    last_line_of_a_start: re.Pattern[str] | None = None
     # Its own marks. Those of the Neuron SDK count for every kind.
     phase_marks: ClassVar[PhaseMarks] = {}
     # False if only a report needs its packages. Listing an image's takes a container.
@@ -103,6 +103,10 @@ class ServerKind(ABC, Generic[ItsSpec]):
         """Whether this flavor always runs on the SDK for inf2 and later."""
         return False
 
+    @property
+    def is_on_gpus(self) -> bool:
+        return self.launch.devices.accelerator == NVIDIA
+
     def is_neuron_build(self, packages: Mapping[str, str]) -> bool:
         """Whether it is meant to run on the cores, so that leaving them unused is news."""
         return self.uses_neuronx or any("neuron" in name for name in packages)
@@ -112,7 +116,10 @@ class ServerKind(ABC, Generic[ItsSpec]):
         family = self.launch.devices.family
         for_inf1 = "torch-neuron" in packages or "neuron-cc" in packages
         for_later = any("neuronx" in name and not name.startswith("aws-") for name in packages)
-        if family == "inf1":
+        if self.is_on_gpus:
+            if self.uses_neuronx:
+                raise wrong_chip(self.launch, self.flavor, "Neuron")
+        elif family == "inf1":
             if self.uses_neuronx or (for_later and not for_inf1):
                 raise wrong_chip(self.launch, self.flavor, "inf2, trn1 and later")
         elif family != "unknown" and for_inf1 and not for_later:

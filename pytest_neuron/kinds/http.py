@@ -11,7 +11,7 @@ from typing import Any
 from pytest_neuron.core.launch import Launch
 from pytest_neuron.core.readiness import Failure, NotReady
 from pytest_neuron.errors import InputError, RequestError
-from pytest_neuron.kinds import flags, own_evidence, placeholders
+from pytest_neuron.kinds import flags, own_evidence, placeholders, tensorrt
 from pytest_neuron.kinds.attached import AttachedKind
 from pytest_neuron.kinds.base import ServerKind
 from pytest_neuron.kinds.commands import name_of_command
@@ -69,6 +69,10 @@ class HTTPKind(ServerKind["HTTPServer"]):
         elif spec.ready_path is not None:
             self.model_client = ReadyPathClient(self.client, spec.ready_path)
         self._has_logged_ready = False
+        self._runs_tensorrt = tensorrt.is_run_by((*(spec.command or ()), *spec.args))
+        if self._runs_tensorrt:
+            self.terminal_line = tensorrt.TERMINAL_LINE
+            self.last_line_of_a_start = self.last_line_of_a_start or tensorrt.SERVES
 
     @classmethod
     def for_url(cls, url: str) -> type[ServerKind[Any]]:
@@ -107,6 +111,8 @@ class HTTPKind(ServerKind["HTTPServer"]):
         """Accept any chip, since what is installed says nothing about what the command runs."""
 
     def is_neuron_build(self, packages: Mapping[str, str]) -> bool:
+        if self.is_on_gpus:
+            return self._runs_tensorrt
         # An image is made for its command, and a host is not.
         return self.launch.image is not None and super().is_neuron_build(packages)
 
@@ -123,7 +129,7 @@ class HTTPKind(ServerKind["HTTPServer"]):
         pattern = self.spec.ready_log
         if pattern and not self._has_logged_ready:
             self._has_logged_ready = bool(re.search(pattern, lines, re.MULTILINE))
-        return None
+        return super().failure_in(lines)
 
     def _check_log(self) -> NotReady | None:
         if self.spec.ready_log is None or self._has_logged_ready:
@@ -159,8 +165,15 @@ class HTTPKind(ServerKind["HTTPServer"]):
             return NotReady(f"{reply.describe(path)}, without {text!r}")
         return None
 
+    def asked(self) -> dict[str, Any]:
+        return tensorrt.settings_in(self.launch.command) if self._runs_tensorrt else {}
+
     def sources(self) -> list[Source]:
-        return [*own_evidence.sources(self.spec.evidence, self.access), cache_source(self.log)]
+        own = own_evidence.sources(self.spec.evidence, self.access)
+        return [*own, *self._engine_sources(), cache_source(self.log)]
+
+    def _engine_sources(self) -> list[Source]:
+        return [tensorrt.source(self.log)] if self._runs_tensorrt else []
 
 
 class AttachedHTTP(AttachedKind["HTTPServer"], HTTPKind):

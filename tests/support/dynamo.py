@@ -1,7 +1,7 @@
 """Real Dynamo, in an image. Its ZeroMQ ports listen on every address, so never on the host."""
 
 from pytest_neuron import HTTPServer
-from support.images import _shim
+from support.images import CHECKOUT, _shim
 
 # The mocker has no engine, so this takes the simulated cores for it.
 _ON_CORES = """import chip, runpy
@@ -38,3 +38,11 @@ def mocker(image, servers, args="", **options):
         volumes={servers / "models/smol": "/model:ro"},
         **{"cores": 1, "load_timeout": 90} | options,
     )
+
+
+def image_with_tensorrt(images, servers, **env):
+    """Dynamo's real worker for TensorRT-LLM, over a stand-in for the engine."""
+    sources = sorted((CHECKOUT / "ci/servers/tensorrt_stand_in").glob("*.py"))
+    files = {f"/shim/{path.name}": path.read_text() for path in sources}
+    env["DYN_GRACEFUL_SHUTDOWN_GRACE_PERIOD_SECS"] = "0"
+    return images.derive(image_of(images, servers), files, env)

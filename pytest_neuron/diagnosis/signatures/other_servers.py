@@ -1,4 +1,4 @@
-"""Servers that have no spec of their own: Triton, Dynamo, DJL, uvicorn and gunicorn."""
+"""Servers with no spec of their own: Triton, Dynamo, TensorRT-LLM, DJL, uvicorn and gunicorn."""
 
 from pytest_neuron.diagnosis.signatures.rows import (
     FAILED,
@@ -39,6 +39,9 @@ _ROWS = (
         unable to find backend library for backend
         failed to stat file*/tritonserver/backends/
     """),
+    row("device-out-of-memory", SURE, "executor creation failed due to insufficient gpu memory"),
+    row("unsupported-parallelism", SURE, "only*gpus are available, but*are required",
+        remedy="It has more ranks than GPUs. Raise the spec's cores, or lower the degree."),
     row("port-in-use", LIKELY, """
         socket '*already in use
         connection in use:
@@ -53,6 +56,7 @@ _ROWS = (
         worker failed to boot
         application startup failed
         error in engine context
+        executor worker returned error
         failed to load all models
         | unavailable: internal:
     """),
@@ -71,5 +75,6 @@ PROGRAM = Program(
         Unable to allocate pinned system memory
         CUDA driver version is insufficient for CUDA runtime version
     """),
+    wrappers=("Executor worker returned error",),
 )
 # fmt: on

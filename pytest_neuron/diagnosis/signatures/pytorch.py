@@ -16,8 +16,8 @@ _WEIGHTS_ONLY = (
     "weights_only=False if you trust the file."
 )
 _WANTS_A_GPU = (
-    "The server looked for a GPU. Use a Neuron build of it, and load weights with "
-    "map_location='cpu'."
+    "The server looked for a GPU. On Neuron, use a Neuron build of it, and load weights with "
+    "map_location='cpu'. On GPUs, use a CUDA build, and lease it at least one."
 )
 
 # fmt: off

@@ -32,6 +32,7 @@ SERVES = re.compile(r"Registered endpoint '([^'.]+)\.([^'.]+)\.([^'.]+)'")
 _LABEL = re.compile(r'(\w+)="([^"]*)"')
 _ENDPOINT_LABELS = ("dynamo_namespace", "dynamo_component", "dynamo_endpoint")
 _CARD_KEYS = {"batch_size": "max_num_seqs", "sequence_length": "context_length"}
+_ONLY_IN_THE_MOCKER = "output_replay_consumer"
 
 
 def join(launch: Launch) -> None:
@@ -52,6 +53,7 @@ class Card:
     source: str | None
     role: str
     settings: Reading
+    is_mocker: bool
 
 
 class Registration:
@@ -118,7 +120,9 @@ def parse_card(data: bytes) -> Card | None:
             value = card["runtime_config"].get(key)
             if value:
                 settings[name] = (value, f"runtime_config.{key} = {value}")
-        return Card(card["display_name"], card.get("source_path"), card["worker_type"], settings)
+        is_mocker = _ONLY_IN_THE_MOCKER in (card["runtime_config"].get("runtime_data") or ())
+        source = card.get("source_path")
+        return Card(card["display_name"], source, card["worker_type"], settings, is_mocker)
     except (TypeError, LookupError, AttributeError):
         return None
 

@@ -10,8 +10,8 @@ from typing import Any, NoReturn
 
 from pytest_neuron.core.launch import Launch
 from pytest_neuron.core.readiness import NotReady
-from pytest_neuron.errors import InputError
-from pytest_neuron.kinds import flags, placeholders
+from pytest_neuron.errors import InputError, NoEvidence
+from pytest_neuron.kinds import flags, placeholders, tensorrt
 from pytest_neuron.kinds.base import ServerKind
 from pytest_neuron.kinds.commands import script_of
 from pytest_neuron.kinds.dynamo import discovery
@@ -28,6 +28,7 @@ from pytest_neuron.probes.model_client import ModelClient
 KIND = "dynamo"
 PYTHON = "python3"
 _STATES_A_ROLE = re.compile(rf"{ROLE_FLAG}|--is-(prefill|decode)-worker")
+_VLLM_STARTS = re.compile("Initializing a V1 LLM engine")
 _OWN_COMMAND = "HTTPServer('python3 -m dynamo.BACKEND ...')"
 
 
@@ -53,6 +54,9 @@ class CommandWorkerKind(HTTPKind):
     def configure(self) -> None:
         discovery.join(self.launch)
         self.launch.env[discovery.SYSTEM_PORT] = placeholders.PORT
+        if self._runs_tensorrt:
+            # Unlike trtllm-serve, Dynamo leaves the engine silent about its settings.
+            self.launch.set_default(tensorrt.LOG_LEVEL, "INFO")
         super().configure()
 
     def ready(self) -> NotReady | None:
@@ -60,11 +64,25 @@ class CommandWorkerKind(HTTPKind):
         _note_the_model(self, self._registration)
         return not_ready
 
-    def sources(self) -> list[Source]:
-        # The card has the scheduler's limit, so a compiled shape in the log comes before it.
+    def _engine_sources(self) -> list[Source]:
+        if self._runs_tensorrt:
+            return super()._engine_sources()
+        # A script may start any engine. A compiled shape comes before the scheduler's limit.
         shapes = [*evidence.nxdi_sources(self.log, dict), *evidence.native_sources(self.log)]
         in_the_log = [source for source in shapes if source.gives == ("batch_size",)]
-        return [*super().sources(), *in_the_log, self._registration.source()]
+        card = dataclasses.replace(self._registration.source(), read=self._card_unless_an_echo)
+        return [*in_the_log, tensorrt.source(self.log), card]
+
+    def _card_unless_an_echo(self) -> Reading:
+        """The card's settings, if this worker is known to take them from its built engine."""
+        card = self._registration.card
+        is_vllm = "dynamo.vllm" in self.launch.command or any(self.log.find_all(_VLLM_STARTS))
+        if card and not card.is_mocker and not is_vllm:
+            raise NoEvidence(
+                "it may only repeat the request, unless the worker is vLLM or the mocker; give "
+                "the worker an evidence= function that reads its engine's log"
+            )
+        return self._registration.settings()
 
     def caps(self) -> Reading:
         return self._registration.settings()
@@ -91,7 +109,7 @@ class VLLMWorkerKind(VLLMKind):
 
     @classmethod
     def default_image(cls, spec: LanguageModelSpec, family: str | None) -> None:
-        """Name none, since no image for Neuron has Dynamo."""
+        """Name none, since vLLM's images don't have Dynamo."""
 
     def _find_flavor(self) -> str:
         return builds.flavor_of(self.launch.packages(), self.launch.image_name or "this host")
