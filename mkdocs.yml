@@ -38,6 +38,7 @@ nav:
       - Gate an SDK upgrade: docs/guides/gate.md
       - From a red run to a bug report: docs/guides/triage.md
       - Check against a reference: docs/guides/references.md
+      - Write references on a GPU: docs/guides/gpu-references.md
       - Set up a runner: docs/guides/runner.md
       - Find a fault: docs/guides/troubleshooting.md
   - Reference:
@@ -48,6 +49,7 @@ nav:
       - docs/reference/vllm.md
       - docs/reference/tgi.md
       - docs/reference/torchserve.md
+      - docs/reference/tensorrt-llm.md
       - docs/reference/gate-rules.md
       - docs/reference/report.md
       - docs/reference/simulator.md

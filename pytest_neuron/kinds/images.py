@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from pytest_neuron.core.accelerators import NVIDIA
 from pytest_neuron.kinds.spec import Spec
 
 
@@ -21,8 +22,10 @@ def choose_image(spec: Spec, family: str | None, swaps: Mapping[str, str]) -> Im
     own = spec.image or spec._kind_class.default_image(spec, family)
     names = [own]
     if not spec.image:
-        # A swap that names the usual default holds on chips that have another.
-        names = [spec.kind, own, spec._kind_class.default_image(spec, None)]
+        names = [spec.kind, own]
+        if family != NVIDIA.name:
+            # A swap that names the usual default holds on Neuron chips that have another.
+            names.append(spec._kind_class.default_image(spec, None))
     for name in names:
         if name and name in swaps:
             return ImageChoice(swaps[name], name)

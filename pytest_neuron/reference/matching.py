@@ -73,10 +73,17 @@ def _is_stand_in(server: Server) -> bool:
     return any(reply.headers.get("Server", "").startswith(_STAND_IN) for reply in replies)
 
 
+def _maker_of(server: Server) -> str:
+    """Names what answers, so that an update never mixes a GPU's answers with Neuron's."""
+    software = server._kind.launch.image_name or server.spec.kind
+    if server._kind.is_on_gpus and not server.spec.url:
+        return f"{software} on NVIDIA GPUs"
+    return software
+
+
 def _record(server: Server, questions: Questions, model: str) -> Reference:
     redact = server._log.redact
-    made_by = redact(server._kind.launch.image_name or server.spec.kind)
-    reference = Reference(model, made_by, _is_stand_in(server))
+    reference = Reference(model, redact(_maker_of(server)), _is_stand_in(server))
     # A repeat would add no evidence.
     prompts = {name_of(prompt, redact): prompt for prompt in questions.prompts}
 

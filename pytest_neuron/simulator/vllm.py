@@ -6,7 +6,7 @@ import sys
 import traceback
 from argparse import Namespace
 
-from pytest_neuron.simulator import optimum, optimum_export, vllm_arguments, vllm_builds
+from pytest_neuron.simulator import chip, optimum, optimum_export, vllm_arguments, vllm_builds
 from pytest_neuron.simulator.arguments import Parser
 from pytest_neuron.simulator.standin import (
     begin,
@@ -35,11 +35,12 @@ def main(flavor: str, words: list[str]) -> None:
         return
     options = _parse(flavor, words)
     begin(lambda: _shut_down(getattr(options, "shutdown_timeout", 0)))
-    log(
-        "Failed to import from vllm._C with ImportError('libcuda.so.1: cannot open shared "
-        "object file')",
-        "WARNING",
-    )
+    if not chip.gpu_nodes():
+        log(
+            "Failed to import from vllm._C with ImportError('libcuda.so.1: cannot open shared "
+            "object file')",
+            "WARNING",
+        )
     echo = {"model": options.model, "max_num_seqs": options.max_num_seqs}
     log(f"non-default args: {echo}", process="APIServer")
     shape, buckets = _start_engine(flavor, options)

@@ -69,8 +69,20 @@ def with_faults(shape: Shape) -> Shape:
 
 
 def load_upstream(options: Namespace) -> Loaded:
-    take_cores()
+    take_cores(cores=_gpus_for(options) if chip.gpu_nodes() else None)
     return Loaded(with_faults(asked_shape(options)))
+
+
+def _gpus_for(options: Namespace) -> list[int]:
+    """The CUDA build takes one GPU for each rank, and leaves the rest alone."""
+    visible = chip.visible_gpus()
+    ranks = options.tensor_parallel_size * options.pipeline_parallel_size
+    ranks *= options.data_parallel_size
+    if ranks > len(visible):
+        raise ValueError(
+            f"World size ({ranks}) is larger than the number of available GPUs ({len(visible)})"
+        )
+    return visible[:ranks]
 
 
 def load_nxdi(options: Namespace) -> Loaded:

@@ -21,6 +21,7 @@ EXAMPLES = {
     "compose.md": 2,
     "embeddings-chat-lora.md": 2,
     "gate.md": 1,
+    "gpu-references.md": 2,
     "groups.md": 2,
     "http-server.md": 1,
     "jobs.md": 3,

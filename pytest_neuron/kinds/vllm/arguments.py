@@ -31,6 +31,9 @@ _TAKE_ONE_VALUE = {
     *(flag for names in FLAGS.values() for flag in names),
     *("--host", "--port", "--config", "--seed", "--block-size", "--revision", "--tokenizer"),
 }
+# The flags that only Neuron's builds know, and those whose values may be for Neuron alone.
+_NEURON_FLAGS = ("--override-neuron-config", "--batch-size", "--sequence-length")
+_MAY_NAME_NEURON = ("--additional-config", "--kv-transfer-config", "--device")
 _ANOTHER_PROGRAM = re.compile(r"(.*/)?python[0-9.]*|.*\.(sh|py)")
 
 
@@ -118,6 +121,19 @@ def settings_in(words: Sequence[str]) -> dict[str, int | str]:
         if value:
             asked[name] = flags.number(value) or value
     return asked
+
+
+def for_neuron_only(words: Sequence[str]) -> str | None:
+    """The first flag that only a Neuron build would obey."""
+    for word, following in zip(words, [*words[1:], ""], strict=False):
+        name, equals, value = word.partition("=")
+        # vLLM also takes a key of a JSON value as `--flag.key VALUE`.
+        flag, _, key = name.partition(".")
+        flag = flag.replace("_", "-")
+        setting = key + (value if equals else following)
+        if flag in _NEURON_FLAGS or (flag in _MAY_NAME_NEURON and "neuron" in setting.lower()):
+            return name
+    return None
 
 
 def degree_in(words: Sequence[str]) -> int | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 
+from pytest_neuron.core.accelerators import NVIDIA
 from pytest_neuron.diagnosis.versions import sdk_release, version_tuple
 from pytest_neuron.errors import InputError
 
@@ -19,12 +20,15 @@ _NATIVE = f"{_AWS}:0.29.0.1.2.0-neuronx-py314-sdk2.33.0-ubuntu26.04"
 # SDK 2.34 ended NxD Inference on these chips.
 _NEWER_CHIPS = ("trn2", "trn3")
 _OPTIMUM = "ghcr.io/huggingface/optimum-neuron-vllm:latest"
+_CUDA = "vllm/vllm-openai:v0.32.0"
 # The native plugin took vLLM's own version numbers; the NxDI one ended at 0.5.
 _FIRST_NATIVE_VERSION = (0, 20)
 _FIRST_VERSION_AFTER_THE_FORK = (0, 10)
 
 
 def default_image(flavor: str | None, family: str | None) -> str | None:
+    if family == NVIDIA.name and flavor in (None, "upstream"):
+        return _CUDA
     if flavor is None and family in _NEWER_CHIPS:
         return _NATIVE
     if flavor in (None, "nxdi"):

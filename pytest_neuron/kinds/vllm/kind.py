@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
+from pytest_neuron.core.accelerators import NEURON, NVIDIA, Accelerator
 from pytest_neuron.core.launch import Launch, host_file
 from pytest_neuron.core.readiness import Failure, NotReady
 from pytest_neuron.errors import EngineError, InputError, NoEvidence
@@ -55,6 +56,12 @@ class VLLMKind(LanguageModelKind):
         return builds.default_image(spec.flavor, family)
 
     @classmethod
+    def accelerators(cls, spec: LanguageModelSpec) -> tuple[Accelerator, ...]:
+        if spec.flavor in (None, "upstream"):
+            return (NEURON, NVIDIA)
+        return (NEURON,)
+
+    @classmethod
     def for_url(cls, url: str) -> type[ServerKind[Any]]:
         return HostedVLLM if url.startswith(SAGEMAKER) else AttachedVLLM
 
@@ -63,11 +70,22 @@ class VLLMKind(LanguageModelKind):
         command = VLLMLaunch(self.spec, self.flavor, self.launch)
         command.configure()
         self._words = command.words
+        if self.is_on_gpus:
+            self._refuse_neuron_arguments()
         self._wanted = command.model
         self.port = command.port
         self.model = flags.value_of(self._words, "--served-model-name") or self._wanted
         key = flags.value_of(self._words, "--api-key") or self.launch.variable("VLLM_API_KEY")
         self.use_key(key)
+
+    def _refuse_neuron_arguments(self) -> None:
+        """vLLM would ignore some of them, and test another configuration without a word."""
+        flag = arguments.for_neuron_only(self._words)
+        if flag:
+            raise InputError(
+                f"the {flag} of {self.spec} is for Neuron, and this run uses GPUs. Leave it out, "
+                "or give the spec its Neuron flavor, which skips on GPUs"
+            )
 
     def _find_flavor(self) -> str:
         image = self.launch.image_name
@@ -75,7 +93,8 @@ class VLLMKind(LanguageModelKind):
             program = arguments.read_invocation(self.spec.command or ()).program
             if "neuron" in program or arguments.from_variables(self.launch.env):
                 return "optimum"
-            return builds.flavor_by_name(image or "") or "nxdi"
+            usual = "upstream" if self.is_on_gpus else "nxdi"
+            return builds.flavor_by_name(image or "") or usual
         try:
             return builds.flavor_of(self.launch.packages(), image or "this host")
         except EngineError as error:
@@ -88,7 +107,7 @@ class VLLMKind(LanguageModelKind):
         return self.flavor != "upstream"
 
     def is_neuron_build(self, packages: Mapping[str, str]) -> bool:
-        return self.uses_neuronx
+        return self.uses_neuronx or self.is_on_gpus
 
     def check_chip(self, packages: Mapping[str, str]) -> None:
         if self.flavor == "native" and self.launch.devices.family in ("inf1", "inf2", "trn1"):
@@ -110,6 +129,9 @@ class VLLMKind(LanguageModelKind):
         return doubts
 
     def cache_variables(self) -> dict[str, str]:
+        if self.is_on_gpus:
+            # torch.compile's graphs.
+            return {"VLLM_CACHE_ROOT": "vllm"}
         if self.flavor != "native":
             return {}
         # It keeps compiled kernels apart from their index, and fails if only one of them lasts.
