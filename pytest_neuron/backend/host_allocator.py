@@ -20,7 +20,6 @@ from pytest_neuron.core.events import Reporter
 from pytest_neuron.core.no_cores import NoAllocation
 from pytest_neuron.core.values import Constraints, Need
 from pytest_neuron.errors import OtherChip, hide_expected
-from pytest_neuron.hardware.neuron.topology import check_size
 from pytest_neuron.kinds.spec import Spec
 from pytest_neuron.leasing.host import LocalHost
 from pytest_neuron.settings import Settings
@@ -70,6 +69,8 @@ class HostAllocator:
             inventory = self.known_machine.inventory
             if inventory and inventory.tool_problem:
                 self._reporter.warn(f"{inventory.tool_problem}; going by sysfs alone")
+            for why in inventory.left_out if inventory else ():
+                self._reporter.warn(why)
         return self.known_machine
 
     def host(self) -> HostInfo:
@@ -103,7 +104,7 @@ class HostAllocator:
         machine.wants(needs)
         assert inventory
         lnc = next((need.lnc for need in needs if need.lnc), inventory.lnc)
-        return Fit(sum(check_size(need, inventory) for need in needs), lnc)
+        return Fit(sum(machine.hardware.check_size(need, inventory) for need in needs), lnc)
 
     def check_spec(self, spec: Spec, family: str | None) -> None:
         """Every spec can be launched here."""

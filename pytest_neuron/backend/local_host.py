@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import os
 import shutil
 import sys
 import tempfile
 from pathlib import Path
 
+from pytest_neuron.core.accelerators import NEURON
 from pytest_neuron.errors import InputError, hide_expected
 from pytest_neuron.hardware.paths import HostPaths
 from pytest_neuron.leasing.host import LocalHost, open_host
@@ -21,24 +23,33 @@ __tracebackhide__ = hide_expected
 def select_host(settings: Settings, run: str, ask_tool: bool = True) -> LocalHost:
     """The host that the settings name: this one, or a simulated one."""
 
+    accelerator = settings.accelerator
+
     def find_paths(at_close: contextlib.ExitStack) -> HostPaths:
-        if not settings.sim:
-            return HostPaths(settings.root, settings.state_dir or DEFAULT_STATE_DIR)
-        if sys.platform != "linux":
-            return HostPaths(settings.root, DEFAULT_STATE_DIR)
+        if not settings.sim or sys.platform != "linux":
+            return HostPaths(settings.root, _ledger_folder(settings), accelerator=accelerator)
         given = settings.given.get("sim")
         origin = given.origin if given else "--neuron-sim"
         state_dir = settings.state_dir
         try:
             if settings.keep and not state_dir:
                 state_dir = _lasting_folder()
-            return _simulate(settings.sim, state_dir, run, at_close)
+            paths = _simulate(settings.sim, state_dir, run, at_close)
+            return dataclasses.replace(paths, accelerator=accelerator)
         except InputError as error:
             raise InputError(f"{origin}: {error}") from None
         except OSError as error:
             raise InputError(f"{origin}: can't build the simulated host: {error}") from None
 
     return open_host(settings, find_paths, ask_tool)
+
+
+def _ledger_folder(settings: Settings) -> Path:
+    """Slots of two sorts mean different things, so each sort has a ledger of its own."""
+    folder = settings.state_dir or DEFAULT_STATE_DIR
+    if settings.accelerator == NEURON:
+        return folder
+    return folder / settings.accelerator.name
 
 
 def _simulate(

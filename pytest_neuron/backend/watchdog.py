@@ -14,8 +14,7 @@ import time
 from pathlib import Path
 
 import pytest_neuron
-from pytest_neuron.hardware.neuron.discovery import discover
-from pytest_neuron.hardware.neuron.driver import Driver
+from pytest_neuron.hardware.choice import hardware_at
 from pytest_neuron.hardware.paths import HostPaths
 from pytest_neuron.leasing.children import started_by_tests
 from pytest_neuron.leasing.client import LedgerClient
@@ -134,14 +133,15 @@ def clean_up(text: str) -> None:
         for claim in state.claims_of(name):
             if not claim.granted:
                 del state.claims[claim.id]
-    inventory = discover(paths.root, os.environ, ask_tool=False)
+    hardware = hardware_at(paths)
+    inventory = hardware.discover(os.environ, ask_tool=False)
     if owner is None or inventory is None:
         return
 
     slots = union(claim.slots for claim in state.claims_of(name))
     block = Block(slots, "orphaned", "", time.time(), owner=owner, tag=name)
-    with contextlib.closing(Driver(inventory, paths.ioctl, orders["ignore"])) as driver:
-        driver.marks_trusted |= state.trusts(inventory.driver_version)
+    with contextlib.closing(hardware.open_driver(inventory, orders["ignore"])) as driver:
+        driver.share_trust(state.trusted_marks)
         # This sweeps again, which catches a container that was being created at the death.
         for _ in backoff(orders["timeout"], first=0.1):
             recheck = Recovery(driver, sweep).recheck(block, state)

@@ -13,10 +13,10 @@ from typing import Any
 
 from pytest_neuron.backend.host_allocator import cache_dir_of
 from pytest_neuron.backend.local_host import select_host
-from pytest_neuron.cli.checks import OK, WARN, Check
 from pytest_neuron.cli.host import settings_of
 from pytest_neuron.cli.outcome import FINDING, WELL, Outcome
 from pytest_neuron.errors import EngineError, InputError
+from pytest_neuron.hardware.checks import OK, WARN, Check
 from pytest_neuron.leasing.host import LocalHost
 from pytest_neuron.leasing.ledger import Ledger
 from pytest_neuron.serving.store import COMPILE_CACHE, JOB_OUTPUT, Entry, disk_usage, entries_in

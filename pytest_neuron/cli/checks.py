@@ -1,26 +1,11 @@
-"""One line of the doctor's findings."""
+"""The doctor's check of the installed versions."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from pytest_neuron.diagnosis.versions import RUNTIME_PACKAGE, known_conflict
+from pytest_neuron.hardware.checks import FAIL, OK, Check
 from pytest_neuron.hardware.inventory import Inventory
 from pytest_neuron.runtimes.packages import split
-
-OK = "ok"
-WARN = "warn"
-FAIL = "FAIL"
-
-
-@dataclass(frozen=True)
-class Check:
-    """What the doctor looked at, what it found, and how to mend that if it is not `OK`."""
-
-    name: str
-    status: str
-    detail: str
-    fix: str = ""
 
 
 def check_versions(inventory: Inventory, packages: dict[str, str]) -> Check:

@@ -8,9 +8,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
 from pytest_neuron.backend.cluster_host import open_cluster
-from pytest_neuron.cli.checks import FAIL, OK, WARN, Check
 from pytest_neuron.core.values import Need
 from pytest_neuron.errors import EngineError, InputError
+from pytest_neuron.hardware.checks import FAIL, OK, WARN, Check
 from pytest_neuron.runtimes.kubernetes.cluster import Cluster
 from pytest_neuron.runtimes.kubernetes.connection import ClusterError
 from pytest_neuron.runtimes.kubernetes.discovery import find_mechanism

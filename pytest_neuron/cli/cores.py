@@ -15,11 +15,10 @@ from typing import Any, NamedTuple
 from pytest_neuron.backend.local_host import select_host
 from pytest_neuron.cli.host import settings_of
 from pytest_neuron.cli.outcome import FINDING, WELL, Outcome
+from pytest_neuron.core.accelerators import Accelerator
 from pytest_neuron.errors import InputError
 from pytest_neuron.hardware.inventory import Inventory
-from pytest_neuron.hardware.neuron.discovery import why_none
-from pytest_neuron.hardware.neuron.driver import Driver
-from pytest_neuron.hardware.neuron.outsiders import find_outsiders
+from pytest_neuron.hardware.protocol import Driver
 from pytest_neuron.keeping.registry import KeeperRegistry
 from pytest_neuron.leasing.host import LocalHost
 from pytest_neuron.leasing.ledger import Ledger
@@ -53,15 +52,14 @@ def view_host(arguments: argparse.Namespace) -> Iterator[HostView]:
     with contextlib.closing(select_host(settings, os.urandom(8).hex())) as host:
         if host.inventory is None:
             raise InputError(
-                f"{why_none(host.paths.root)}. For a simulated host, give --neuron-sim and "
+                f"{host.hardware.why_none()}. For a simulated host, give --neuron-sim and "
                 "--neuron-state-dir"
             )
         ledger = Ledger(host.paths.state_dir)
         state = ledger.peek()
-        driver = Driver(host.inventory, host.paths.ioctl, settings.ignore_evidence)
+        driver = host.hardware.open_driver(host.inventory, settings.ignore_evidence)
         with contextlib.closing(driver):
-            if state.trusts(host.inventory.driver_version):
-                driver.marks_trusted = True
+            driver.share_trust(state.trusted_marks)
             yield HostView(host, ledger, state, driver)
 
 
@@ -84,13 +82,14 @@ def outside_the_ledger(driver: Driver, state: LedgerState) -> Iterator[tuple[int
         slots = device.slots & ~booked
         if not slots:
             continue
-        if driver.reset_failed(device):
-            yield slots, "failed", f"the reset of device {device.index} failed"
+        fault = driver.fault_of(device)
+        if fault:
+            yield slots, "failed", fault
             booked |= slots
     unbooked = driver.inventory.slots & ~booked
-    if find_outsiders(driver, unbooked, booked).slots:
+    if driver.find_outsiders(unbooked, booked).slots:
         for device in driver.inventory.devices:
-            taken = find_outsiders(driver, device.slots & unbooked, booked)
+            taken = driver.find_outsiders(device.slots & unbooked, booked)
             if taken.slots:
                 yield taken.slots, "busy", f"{taken.holder}, outside any lease"
                 unbooked &= ~taken.slots
@@ -107,10 +106,16 @@ def status(arguments: argparse.Namespace) -> Outcome:
         servers = [server for owner in state.owners for server in servers_of(ledger.dir, owner)]
     waiting = _describe_waiting(inventory, state)
 
-    lines = [f"{host.title}, state in {host.paths.state_dir}", *_table(cores), *map(str, servers)]
+    lines = [
+        f"{host.title}, state in {host.paths.state_dir}",
+        *_table(cores, inventory.accelerator),
+        *map(str, servers),
+    ]
+    lines += inventory.left_out
     for request in waiting:
+        wanted = count(request["cores"], inventory.accelerator.core)
         lines.append(
-            f"waiting for {count(request['cores'], 'core')} since {_when(request['since'])}: "
+            f"waiting for {wanted} since {_when(request['since'])}: "
             f"{request['label']} ({request['owner']})"
         )
     # A folder that can't be trusted is no reason to withhold the cores.
@@ -171,15 +176,17 @@ def _describe_waiting(inventory: Inventory, state: LedgerState) -> list[dict[str
     ]
 
 
-def _table(cores: list[dict[str, Any]]) -> list[str]:
+def _table(cores: list[dict[str, Any]], accelerator: Accelerator) -> list[str]:
     """A row for each run of cores that are in the same use."""
-    rows = [("cores", "devices", "state", "since", "holder")]
+    rows = [(f"{accelerator.core}s", f"{accelerator.device}s", "state", "since", "holder")]
     use_of = operator.itemgetter("state", "holder", "since")
     for (use, holder, since), alike in itertools.groupby(cores, use_of):
         group = list(alike)
         core_ids = format_ids(core["core"] for core in group)
         device_ids = format_ids(core["device"] for core in group)
         rows.append((core_ids, device_ids, use, _when(since), holder or ""))
+    if accelerator.core == accelerator.device:
+        return aligned([row[1:] for row in rows])
     return aligned(rows)
 
 
@@ -196,11 +203,12 @@ def reap(arguments: argparse.Namespace) -> Outcome:
         inventory = driver.inventory
         forgotten = 0
         if arguments.forget is not None:
-            forgotten = _slots_to_forget(arguments.forget, inventory, state)
+            forgotten = _slots_to_forget(arguments.forget, driver, state)
         if dry_run:
             recovery = Recovery(driver, sweep)
             checks = [recovery.recheck(block, state, touch=False) for block in state.blocks]
         else:
+            driver.forget_faults(forgotten)
             checks = _clean_up(ledger, state, driver)
             if forgotten:
                 _forget(ledger, forgotten)
@@ -272,15 +280,17 @@ def _forget(ledger: Ledger, slots: int) -> None:
         state.blocks = [block for block in state.blocks if block.slots]
 
 
-def _slots_to_forget(text: str, inventory: Inventory, state: LedgerState) -> int:
+def _slots_to_forget(text: str, driver: Driver, state: LedgerState) -> int:
+    inventory = driver.inventory
     if text.strip().lower() == "all":
         return inventory.slots
     try:
         slots = inventory.slots_of_cores(parse_ids(text))
     except InputError as error:
         raise InputError(f"--forget={text[:40]}: {error}") from None
-    if not slots & state.blocked:
+    if not (slots & state.blocked or any(map(driver.fault_of, inventory.devices_of(slots)))):
         raise InputError(
-            f"--forget={text[:40]}: none of those cores is blocked; see `pytest-neuron status`"
+            f"--forget={text[:40]}: none of those {inventory.accelerator.core}s is blocked; "
+            "see `pytest-neuron status`"
         )
     return slots

@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import contextlib
 import dataclasses
-import errno
 import os
 import platform
 import stat
@@ -16,27 +15,21 @@ from pathlib import Path
 from pytest_neuron.backend.host_allocator import runtime_name
 from pytest_neuron.backend.local_host import select_host
 from pytest_neuron.cli.caches import check_caches
-from pytest_neuron.cli.checks import FAIL, OK, WARN, Check, check_versions
+from pytest_neuron.cli.checks import check_versions
 from pytest_neuron.cli.cluster import check_cluster
 from pytest_neuron.cli.cores import outside_the_ledger
 from pytest_neuron.cli.host import settings_of
 from pytest_neuron.cli.outcome import FINDING, WELL, Outcome
 from pytest_neuron.errors import EngineError, LeaseError
+from pytest_neuron.hardware.checks import FAIL, OK, WARN, Check
 from pytest_neuron.hardware.inventory import Inventory
-from pytest_neuron.hardware.neuron.discovery import BrokenDriver, denied_devices, why_none
-from pytest_neuron.hardware.neuron.driver import Driver
+from pytest_neuron.hardware.protocol import BrokenDriver, Driver
 from pytest_neuron.leasing.host import LocalHost
 from pytest_neuron.leasing.ledger import Ledger
 from pytest_neuron.runtimes.packages import installed
 from pytest_neuron.settings import Settings
-from pytest_neuron.util.ranges import name_ids
 
 _LISTED_PACKAGES = ("pytest-neuron", "pytest", "pytest-xdist", "docker")
-_EVIDENCE_FIXES = {
-    "marks": "The other sources are used. Please report this output.",
-    "pids": "Install aws-neuronx-tools, and check that `neuron-ls` works.",
-    "memory": "Upgrade the driver, and in a container keep /sys mounted.",
-}
 
 
 def doctor(arguments: argparse.Namespace) -> Outcome:
@@ -85,10 +78,10 @@ def _from_the_project(settings: Settings) -> Iterator[Check]:
 def _examine(host: LocalHost, settings: Settings, image: str | None) -> list[Check]:
     if host.inventory is None:
         fix = (
-            "Use a Neuron instance with its driver loaded, or simulate one with "
-            "--neuron-sim=trn1.32xlarge."
+            f"Use an instance with {settings.accelerator.title}'s driver loaded, or simulate one "
+            f"with --neuron-sim={host.hardware.example}."
         )
-        return [Check("driver", FAIL, why_none(host.paths.root), fix)]
+        return [Check("driver", FAIL, host.hardware.why_none(), fix)]
     if image:
         settings = dataclasses.replace(settings, runtime="docker")
     checks = [
@@ -111,80 +104,15 @@ def _hardware(host: LocalHost, inventory: Inventory, settings: Settings) -> Iter
     facts = [
         host.title,
         f"driver {inventory.driver_version or 'of unknown version'}",
-        name_ids("device", host.devices),
-        name_ids("core", host.cores),
-        f"logical core size {inventory.lnc}",
+        *host.hardware.describe(inventory, host.allowed),
     ]
     yield Check("driver", OK, ", ".join(facts))
-    yield _links(inventory)
-    yield _permissions(inventory)
-    driver = Driver(inventory, host.paths.ioctl, settings.ignore_evidence)
+    driver = host.hardware.open_driver(inventory, settings.ignore_evidence)
     with contextlib.closing(driver):
-        evidence = list(_evidence(host, driver))
-        yield from _devices(host, driver)
+        evidence = list(driver.check_evidence(host.allowed))
+        yield from driver.check_devices(host.allowed)
         yield from _cores_in_use(host, driver)
     yield from evidence
-
-
-def _links(inventory: Inventory) -> Check:
-    links = []
-    for device in inventory.devices:
-        if device.links:
-            links.append(f"{device.minor}: {','.join(map(str, device.links))}")
-    return Check("links", OK, "; ".join(links) or "none reported")
-
-
-def _permissions(inventory: Inventory) -> Check:
-    fix = "Restore the driver's udev rule, or `sudo chmod 666 /dev/neuron*`."
-    closed = []
-    for device in inventory.devices:
-        if not os.access(device.node, os.R_OK | os.W_OK):
-            closed.append(device.index)
-    if closed:
-        return Check("permissions", FAIL, f"this user can't open {name_ids('device', closed)}", fix)
-    denied = denied_devices(inventory.root)
-    if denied:
-        detail = f"this job's cgroup denies it {name_ids('device', denied)}, so the rest are used"
-        return Check("permissions", OK, detail)
-    return Check("permissions", OK, "this user can open every device", fix)
-
-
-def _evidence(host: LocalHost, driver: Driver) -> Iterator[Check]:
-    readings = {
-        "marks": driver.marks(host.allowed),
-        "pids": driver.processes(),
-        "memory": driver.memory(host.allowed),
-    }
-    for source, reading in readings.items():
-        name = f"evidence from {source}"
-        if reading is None:
-            yield Check(name, WARN, driver.silent[source], _EVIDENCE_FIXES[source])
-        else:
-            yield Check(name, OK, "readable", _EVIDENCE_FIXES[source])
-    if all(reading is None for reading in readings.values()):
-        fix = "Mend one; until then every release is unverified."
-        yield Check("release check", FAIL, "no source of evidence works", fix)
-
-
-def _devices(host: LocalHost, driver: Driver) -> Iterator[Check]:
-    """Open each device as a runtime would."""
-    troubles = []
-    for device in driver.inventory.devices_of(host.allowed):
-        name = f"device {device.index}"
-        code = errno.EINVAL if driver.reset_failed(device) else driver.try_open(device)
-        if code == errno.EINVAL:
-            fix = f"`echo 1 | sudo tee {device.sysfs / 'reset'}`, or reload the driver, or reboot."
-            troubles.append(Check(name, FAIL, "its reset failed, so no server can start", fix))
-        elif code == errno.EBUSY:
-            fix = "End some of the processes that have it open."
-            troubles.append(Check(name, FAIL, "all its process slots are taken", fix))
-        elif code is None:
-            fix = "It may be in a reset, which can take minutes. Try again."
-            troubles.append(Check(name, WARN, "opening it gave no answer", fix))
-        elif code:
-            fix = "Check the node's mode, and in a container pass it with --device."
-            troubles.append(Check(name, FAIL, f"can't be opened: {os.strerror(code)}", fix))
-    yield from troubles or [Check("devices", OK, "each one opens")]
 
 
 def _cores_in_use(host: LocalHost, driver: Driver) -> Iterator[Check]:

@@ -12,10 +12,11 @@ from pathlib import Path
 
 from pytest_neuron.backend.backend import Backend
 from pytest_neuron.cli import holder
-from pytest_neuron.cli.checks import FAIL, OK, WARN, Check, check_versions
+from pytest_neuron.cli.checks import check_versions
 from pytest_neuron.core.events import Reporter
 from pytest_neuron.core.values import Constraints, Need, SourceReading
 from pytest_neuron.errors import EngineError, NeuronError
+from pytest_neuron.hardware.checks import FAIL, OK, WARN, Check
 from pytest_neuron.kinds.http import HTTPServer
 from pytest_neuron.leasing.host import LocalHost
 from pytest_neuron.leasing.portion import LocalPortion

@@ -120,15 +120,19 @@ class Release:
     holders: tuple[Process, ...] = ()
     # Worth another look: a source timed out, or an untrusted mark of the holder's is still set.
     in_doubt: bool = False
+    # What has put the device out of order. The verdict is then `held`, and waiting won't help.
+    fault: str | None = None
 
     def explain(self) -> str:
         return "\n".join(f"  {finding}" for finding in self.findings)
 
     def held_by(self, finding: SourceReading) -> Release:
         """This release, overruled by a finding that the cores are held."""
-        return Release("held", (finding, *self.findings), self.holders)
+        return Release("held", (finding, *self.findings), self.holders, fault=self.fault)
 
     def describe_held(self, who: str, where: str) -> str:
+        if self.fault:
+            return f"{who} had {where}, out of order after {self.fault}\n{self.explain()}"
         holders = ", ".join(map(str, self.holders)) or "a holder that the driver doesn't name"
         return f"{who} did not release {where}: still held by {holders}\n{self.explain()}"
 
@@ -153,6 +157,8 @@ class Sighting:
     cores_taken: int | None = None
     # The names of other cores that it was seen on.
     strays: str | None = None
+    # What has put one of its devices out of order.
+    fault: str | None = None
 
 
 @dataclass(frozen=True)

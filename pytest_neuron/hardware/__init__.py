@@ -1,1 +1,1 @@
-"""Core ranges, the host's inventory, topology rules, and who holds a core."""
+"""The host's hardware, and who holds it. Other packages know only `protocol.py` of each sort."""

@@ -1,4 +1,4 @@
-"""What Neuron hardware a process can see.
+"""What hardware a process can see.
 
 Cores are held as bit masks of *slots*: physical cores, numbered host-wide by the device node's
 minor. Slots mean the same in every container and at every logical core size; ids don't.
@@ -9,20 +9,24 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from pytest_neuron.core.accelerators import NEURON, Accelerator
 from pytest_neuron.util.ranges import bits, name_ids, run_of, union
 
 
 @dataclass(frozen=True)
 class Device:
-    """One Neuron device that this process has a node for."""
+    """One Neuron device, or one GPU, that this process has a node for."""
 
-    index: int  # in the node's name, and in neuron-ls
+    index: int  # in neuron-ls, or in nvidia-smi
     minor: int  # the host's number for it
     node: Path
     sysfs: Path
     slots: int
     first_physical: int  # where its core ids start, in physical cores
     links: tuple[int, ...]  # by host number
+    # Only a GPU has these. The second is its index for CUDA.
+    uuid: str = ""
+    place_on_bus: int = 0
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,9 @@ class Inventory:
     ultraserver: bool = False
     # What `neuron-ls` printed when the host was opened.
     tool_output: str | None = field(default=None, repr=False, compare=False)
+    accelerator: Accelerator = NEURON
+    # Why each device that is here, and not among `devices`, can't be leased.
+    left_out: tuple[str, ...] = ()
 
     @property
     def slots(self) -> int:
@@ -76,8 +83,8 @@ class Inventory:
         """`core 3` or `cores 0-3`."""
         ids = self.core_ids(slots)
         if not ids:
-            return "cores that this process can't see"
-        return name_ids("core", ids)
+            return f"{self.accelerator.core}s that this process can't see"
+        return name_ids(self.accelerator.core, ids)
 
 
 @dataclass(frozen=True)
@@ -106,11 +113,11 @@ class Span:
 
     def first(self, cores: int) -> Span:
         """The span of the first so many cores."""
-        slots = self.slots & run_of(self.first_slot, cores * self.lnc)
+        slots = self.inventory.slots_of_cores(self.cores[:cores], self.lnc)
         return Span(self.inventory, slots, self.lnc)
 
     def __str__(self) -> str:
-        return name_ids("core", self.cores)
+        return name_ids(self.inventory.accelerator.core, self.cores)
 
 
 @dataclass(frozen=True)

@@ -17,20 +17,18 @@ from pytest_neuron.core.runtime import Sweep
 from pytest_neuron.core.values import Need, Process, Release, Settlement, SourceReading, worst
 from pytest_neuron.errors import InputError, LeaseError, Unsuitable, hide_expected
 from pytest_neuron.hardware.inventory import Span, Want
-from pytest_neuron.hardware.neuron.occupancy import baseline_for
-from pytest_neuron.hardware.neuron.pinning import devices_of
-from pytest_neuron.hardware.neuron.release import CoreMonitor, IsOurs
-from pytest_neuron.hardware.neuron.topology import check_size
+from pytest_neuron.hardware.monitor import IsOurs, Monitor
+from pytest_neuron.hardware.protocol import Driver, Taken
 from pytest_neuron.leasing import timeline
 from pytest_neuron.leasing.children import started_by_tests
-from pytest_neuron.leasing.client import LedgerClient
+from pytest_neuron.leasing.client import LedgerClient, block_for
 from pytest_neuron.leasing.host import LocalHost, lease_for_children, nested_dir
 from pytest_neuron.leasing.placement import fit
 from pytest_neuron.leasing.portion import LocalPortion
 from pytest_neuron.leasing.recovery import end_nested_run
 from pytest_neuron.leasing.state import Block, Owner
 from pytest_neuron.util import procs
-from pytest_neuron.util.ranges import count, format_ids, union
+from pytest_neuron.util.ranges import bits, count, format_ids, union
 from pytest_neuron.util.tags import LEASE_VARIABLE
 from pytest_neuron.util.waiting import backoff
 
@@ -55,7 +53,7 @@ class Judgement:
     """Whether one holder, a server or the test itself, let go of its cores."""
 
     holder: str
-    monitor: CoreMonitor
+    monitor: Monitor
     release: Release
     # The tag of what still runs, for a later sweep. None if only the driver holds the cores.
     still_running: str | None = None
@@ -90,7 +88,7 @@ class LocalAllocation:
         self._sweep = holder.sweep
         self._release_timeout = holder.release_timeout
         self._within = within
-        self._monitor = CoreMonitor(self._driver, span)
+        self._monitor = self._driver.monitor(span)
         self._portions: list[LocalPortion] = []
         self._was_lent = False
         self._waited_for_children = False
@@ -101,7 +99,7 @@ class LocalAllocation:
         self._granted_at = time.time()
         self._closing_at = self._granted_at
         self.waited = self._granted_at - asked_at
-        self.devices = devices_of(span, False, self._host.variables)
+        self.devices = self._host.devices_of(span, in_container=False)
         self.environment = self.devices.pinning()
         self.environment[LEASE_VARIABLE] = lease_for_children(self._host, id, span.slots)
 
@@ -114,7 +112,7 @@ class LocalAllocation:
 
     def lend_to_container(self) -> Devices:
         self._was_lent = True
-        return devices_of(self.span, in_container=True)
+        return self._host.devices_of(self.span, in_container=True)
 
     # Dividing it.
 
@@ -127,7 +125,7 @@ class LocalAllocation:
             self._place(need, holder, preferred),
             in_container,
             self._driver,
-            self._host.variables,
+            self._host,
             self._neighbours,
             self._reporter.progress,
         )
@@ -162,21 +160,24 @@ class LocalAllocation:
                 raise AssertionError(f"{holder} can't start: {held}")
         cores = (taken.bit_count() + want.size) // self.span.lnc
         raise InputError(
-            f"{holder} needs {need}, and of this test's {self.span}, {inventory.name(taken)} are "
-            "in use; stop what runs there, or ask for more with "
+            f"{holder} needs {self._name(need)}, and of this test's {self.span}, "
+            f"{inventory.name(taken)} are in use; stop what runs there, or ask for more with "
             f"@pytest.mark.neuron(cores={cores})"
         )
 
     def _want(self, need: Need, holder: str) -> Want:
         # A size that the chip refuses is a skip, and not the marker's fault.
-        size = check_size(need, self.span.inventory)
+        size = self._host.hardware.check_size(need, self.span.inventory)
         try:
             return self._host.wants([need], self.span.slots)[0]
         except Unsuitable:
             raise InputError(
-                f"{holder} needs {need}, and this test's lease is {self.span}; ask for enough "
-                f"with @pytest.mark.neuron(cores={size}) or more"
+                f"{holder} needs {self._name(need)}, and this test's lease is {self.span}; "
+                f"ask for enough with @pytest.mark.neuron(cores={size}) or more"
             ) from None
+
+    def _name(self, need: Need) -> str:
+        return need.describe(self.devices.accelerator)
 
     def _neighbours(self) -> int:
         """The slots of other leases and their leaks, and of whatever runs on this one."""
@@ -219,8 +220,9 @@ class LocalAllocation:
         if not children:
             return release
         detail = (
-            f"the test started {', '.join(map(str, children))}, which may yet take the cores; "
-            "wait for it, end it, or start it from a fixture of wider scope"
+            f"the test started {', '.join(map(str, children))}, which may yet take the "
+            f"{self.devices.accelerator.core}s; wait for it, end it, or start it from a fixture "
+            "of wider scope"
         )
         release = release.held_by(SourceReading("children", True, detail))
         return dataclasses.replace(release, holders=tuple(children))
@@ -233,7 +235,7 @@ class LocalAllocation:
         return lambda pid: pid in known or procs.variable_of(pid, LEASE_VARIABLE) == lease
 
     def _is_held_by_pytest(self) -> bool:
-        return procs.has_open([device.node for device in self.span.devices])
+        return self._driver.is_held_by_this_process(self.span)
 
     # Its end.
 
@@ -277,7 +279,7 @@ class LocalAllocation:
         for tag, judged in judgements.items():
             text = f"{judged.holder} on {judged.monitor.span}"
             if judged.is_held:
-                text = _describe_leak(judged, self.label)
+                text = _describe_leak(judged, self.label, self._driver)
                 blocks.append(_block_for(judged, self.label, self._client.owner))
             settlements.append(Settlement(tag, judged.release, text))
         for one in self._portions:
@@ -319,17 +321,20 @@ class LocalAllocation:
         self._reporter.emit(LeaseEnded(segments))
 
 
-def _describe_leak(judged: Judgement, label: str) -> str:
+def _describe_leak(judged: Judgement, label: str, driver: Driver) -> str:
     """`label` names the test that had the lease."""
     span = judged.monitor.span
-    if judged.holder == label and procs.has_open([device.node for device in span.devices]):
-        return (
-            f"pytest itself holds {span}: a test used the Neuron runtime in this process, which "
-            f"keeps its cores until it exits. Run with --neuron-worker-cores={len(span.cores)}, "
-            "or move that code to a subprocess."
-        )
+    accelerator = span.inventory.accelerator
     held = judged.release.describe_held(judged.holder, str(span))
-    return f"{held}\nOut of use until seen free: {count(len(span.cores), 'core')}."
+    if judged.release.fault:
+        return f"{held}\nIt is out of use. See `pytest-neuron doctor`."
+    if judged.holder == label and driver.is_held_by_this_process(span):
+        return (
+            f"pytest itself holds {span}: a test used the {accelerator.title} runtime in this "
+            f"process, which keeps its {accelerator.core}s until it exits. Run with "
+            f"--neuron-worker-cores={len(span.cores)}, or move that code to a subprocess."
+        )
+    return f"{held}\nOut of use until seen free: {count(len(span.cores), accelerator.core)}."
 
 
 def _block_for(judged: Judgement, label: str, owner: Owner) -> Block:
@@ -342,6 +347,8 @@ def _block_for(judged: Judgement, label: str, owner: Owner) -> Block:
     if judged.still_running:
         tag = judged.still_running
         return Block(slots, "orphaned", reason, time.time(), pids, owner=owner, tag=tag)
+    if judged.release.fault:
+        return block_for(Taken(slots, judged.release.fault, failed=True))
     if holders:
         reason += f", held by {', '.join(map(str, holders))}"
     baseline = [list(pair) for pair in (judged.monitor.baseline or {}).items()]
@@ -350,4 +357,5 @@ def _block_for(judged: Judgement, label: str, owner: Owner) -> Block:
 
 def _block_for_strays(slots: int, holder: str, label: str) -> Block:
     reason = f"leaked by {holder} in {label}, outside its lease"
-    return Block(slots, "leaked", reason, time.time(), [], baseline_for(slots))
+    idle_before = [[slot, 0] for slot in bits(slots)]
+    return Block(slots, "leaked", reason, time.time(), [], idle_before)

@@ -11,7 +11,6 @@ from pytest_neuron.core.runtime import Sweep
 from pytest_neuron.core.values import Need, name_needs
 from pytest_neuron.errors import InputError, LeaseError, Unsuitable, hide_expected
 from pytest_neuron.hardware.inventory import Span
-from pytest_neuron.hardware.neuron.driver import Driver
 from pytest_neuron.leasing.allocation import Leaseholder, LocalAllocation
 from pytest_neuron.leasing.client import FOR_LIFE, LedgerClient, WaitLimits
 from pytest_neuron.leasing.host import LocalHost
@@ -42,7 +41,7 @@ class LocalLeases:
         self._settings = settings
         self._reporter = reporter
         ignored = settings.ignore_evidence
-        self.driver = Driver(host.inventory, host.paths.ioctl, ignored, reporter.warn)
+        self.driver = host.hardware.open_driver(host.inventory, ignored, reporter.warn)
         self.ledger = Ledger(host.paths.state_dir)
         self._recovery = Recovery(self.driver, sweep)
         self.client = LedgerClient(
@@ -78,7 +77,7 @@ class LocalLeases:
         self, needs: Sequence[Need], label: str, wait: bool, on_queued: Callable[[], None]
     ) -> list[LocalAllocation]:
         def on_wait(obstacle: str) -> None:
-            self._reporter.progress(f"waiting for {name_needs(needs)}: {obstacle}")
+            self._reporter.progress(f"waiting for {self._name(needs)}: {obstacle}")
 
         asked_at = time.time()
         limits = None
@@ -104,7 +103,7 @@ class LocalLeases:
         spans = self._spans_within(lease.span, needs)
         if spans is None and wait:
             raise InputError(
-                f"this test needs {name_needs(needs)}, but with --neuron-worker-cores="
+                f"this test needs {self._name(needs)}, but with --neuron-worker-cores="
                 f"{len(lease.span.cores)} this process has only {lease.span}. Raise that, or run "
                 "this test without it."
             )
@@ -131,6 +130,9 @@ class LocalLeases:
         if gets_all:
             return [whole]
         return [self._span(slots, need) for slots, need in zip(places, needs, strict=True)]
+
+    def _name(self, needs: Sequence[Need]) -> str:
+        return name_needs(needs, self._inventory.accelerator)
 
     def _span(self, slots: int, need: Need) -> Span:
         return Span(self._inventory, slots, need.lnc or self._inventory.lnc)

@@ -13,8 +13,7 @@ from collections.abc import Callable, Collection, Sequence
 
 from pytest_neuron.errors import LeaseError
 from pytest_neuron.hardware.inventory import Want
-from pytest_neuron.hardware.neuron.driver import Driver
-from pytest_neuron.hardware.neuron.outsiders import Taken, find_outsiders
+from pytest_neuron.hardware.protocol import Driver, Taken
 from pytest_neuron.leasing import keepers
 from pytest_neuron.leasing.deadlock import Deadlock, break_deadlock
 from pytest_neuron.leasing.holdings import Holdings
@@ -76,6 +75,7 @@ class LedgerClient:
         self.owner = _new_owner(run, parent)
         self._not_allowed = driver.inventory.slots & ~allowed
         self._recover = recover
+        self._core = driver.inventory.accelerator.core
         self._claim_numbers = itertools.count(1)
         # When this process first saw each block, by the block's `since`.
         self._block_first_seen: dict[float, float] = {}
@@ -100,7 +100,7 @@ class LedgerClient:
             since=time.time(),
             per_device=self.driver.inventory.physical_per_device,
         )
-        size = count(sum(want.size for want in wants), "physical core")
+        size = count(sum(want.size for want in wants), f"physical {self._core}")
         _trace(request.id, f"asked for {size}, for {request.label}")
         try:
             self._holdings.add(request)
@@ -217,11 +217,11 @@ class LedgerClient:
     def _accept(self, claim: Claim, state: LedgerState) -> bool:
         """Keep a grant unless an outsider is on it; then block those cores and queue again."""
         neighbours = (state.accounted_for | self._not_allowed) & ~claim.slots
-        taken = find_outsiders(self.driver, claim.slots, neighbours)
+        taken = self.driver.find_outsiders(claim.slots, neighbours)
         if not taken.slots:
             _trace(claim.id, f"granted {self._name(claim.slots)}")
             return True
-        block = _block_for(taken)
+        block = block_for(taken)
         with self._holdings.change() as current:
             current.blocks.append(block)
             current.claims[claim.id].granted = ()
@@ -245,13 +245,13 @@ class LedgerClient:
 
         if fit(claim.wants, self._given_up(state, limits), claim.per_device) is None:
             raise LeaseError(
-                f"the cores that this test needs are blocked: {obstacles}. "
+                f"the {self._core}s that this test needs are blocked: {obstacles}. "
                 "End what holds them, and run `pytest-neuron reap`. As a last resort, "
                 "reload the driver."
             )
         if wait.seconds >= limits.lease and not behind_own_run:
             raise LeaseError(
-                f"no cores came free in {limits.lease:g} s: {obstacles}. "
+                f"no {self._core}s came free in {limits.lease:g} s: {obstacles}. "
                 "Raise --neuron-lease-timeout, or see `pytest-neuron status`."
             )
 
@@ -302,9 +302,9 @@ class LedgerClient:
         if deadlock.is_mutual:
             why = "each of those processes waits for more"
         return printable(
-            f"{claim.label} would wait for ever for {count(cores, 'core')}: "
+            f"{claim.label} would wait for ever for {count(cores, self._core)}: "
             f"{'; '.join(holders)}; and {why}. Give a fixture a narrower scope, stop its server "
-            "first, or run with more cores or fewer workers."
+            f"first, or run with more {self._core}s or fewer workers."
         )
 
     def _given_up(self, state: LedgerState, limits: WaitLimits) -> int:
@@ -360,7 +360,7 @@ def _possible_slots(want: Want) -> int:
     return union(run_of(start, want.size) for start in bits(want.starts))
 
 
-def _block_for(taken: Taken) -> Block:
+def block_for(taken: Taken) -> Block:
     if taken.failed:
         reason = f"out of order after {taken.holder} (see `pytest-neuron doctor`)"
         return Block(taken.slots, "failed", reason, time.time())

@@ -9,7 +9,7 @@ import time
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from pytest_neuron.errors import LeaseError
-from pytest_neuron.hardware.neuron.driver import Driver
+from pytest_neuron.hardware.protocol import Driver
 from pytest_neuron.leasing.kernel_locks import KernelLocks
 from pytest_neuron.leasing.ledger import Ledger, grant
 from pytest_neuron.leasing.placement import PLACEHOLDER, Claim
@@ -172,7 +172,7 @@ class Holdings:
         self._write_own_claims(state)
         self._report_overlaps(state)
         self._cover_unrecorded(state)
-        self._share_trust_in_marks(state)
+        state.trusted_marks = self._driver.share_trust(state.trusted_marks)
         state.blocks.extend(self._unwritten_blocks)
 
     def _write_own_claims(self, state: LedgerState) -> None:
@@ -224,16 +224,6 @@ class Holdings:
             per_device=inventory.physical_per_device,
             granted=(self._unrecorded,),
         )
-
-    def _share_trust_in_marks(self, state: LedgerState) -> None:
-        """Tell other runs whether the driver's marks work here, or learn it from them."""
-        version = self._driver.inventory.driver_version
-        if self._driver.marks_refuted:
-            state.trusted_marks = None
-        elif self._driver.marks_seen_to_work:
-            state.trusted_marks = version or "unknown"
-        elif state.trusts(version):
-            self._driver.marks_trusted = True
 
     def _record_grants(self, state: LedgerState) -> None:
         """Note what was granted: in this process, in the kernel, and in the owner's own file."""

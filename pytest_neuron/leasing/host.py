@@ -9,17 +9,17 @@ import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from pytest_neuron.core.devices import Devices
 from pytest_neuron.core.values import Need
-from pytest_neuron.core.variables import CORES_VARIABLE
 from pytest_neuron.errors import InputError, Unsuitable
-from pytest_neuron.hardware.inventory import Inventory, Want
-from pytest_neuron.hardware.neuron.discovery import discover, why_none
-from pytest_neuron.hardware.neuron.topology import want_for
+from pytest_neuron.hardware.choice import hardware_at
+from pytest_neuron.hardware.inventory import Inventory, Span, Want
 from pytest_neuron.hardware.paths import HostPaths
+from pytest_neuron.hardware.protocol import Hardware
 from pytest_neuron.leasing.placement import fit
 from pytest_neuron.leasing.statedir import StateDir
 from pytest_neuron.settings import Settings
-from pytest_neuron.util.ranges import name_ids, parse_ids
+from pytest_neuron.util.ranges import name_ids
 from pytest_neuron.util.tags import LEASE_VARIABLE
 
 
@@ -28,6 +28,7 @@ class LocalHost:
     """A host, real or simulated, and the slots of it that this run may use."""
 
     paths: HostPaths
+    hardware: Hardware
     inventory: Inventory | None
     allowed: int = 0
     # The lease that this run lives inside, if any.
@@ -59,25 +60,23 @@ class LocalHost:
             return f"SIMULATED {self.instance_type}"
         return str(self.instance_type)
 
-    @property
-    def variables(self) -> dict[str, str]:
-        """What a process needs in order to find this host's chips."""
-        if self.paths.simulated:
-            return {"NEURON_SIM_ROOT": str(self.paths.root)}
-        return {}
+    def devices_of(self, span: Span, in_container: bool) -> Devices:
+        return self.hardware.devices_of(span, in_container, self.paths.variables)
 
     def wants(self, needs: Sequence[Need], within: int | None = None) -> list[Want]:
         """Where the needs could go, all at once, on an idle host; or `Unsuitable`."""
         if self.inventory is None:
-            raise Unsuitable(why_none(self.paths.root))
+            raise Unsuitable(self.hardware.why_none())
         for align in (True, False):
             wants = [
-                want_for(need, self.inventory, within or self.allowed, align) for need in needs
+                self.hardware.want_for(need, self.inventory, within or self.allowed, align)
+                for need in needs
             ]
             if len(wants) <= 1 or fit(wants, 0, self.inventory.physical_per_device):
                 return wants
         which = "both" if len(needs) == 2 else "all of them"
-        raise Unsuitable(f"this run may use {name_ids('core', self.cores)}, too few for {which}")
+        cores = name_ids(self.paths.accelerator.core, self.cores)
+        raise Unsuitable(f"this run may use {cores}, too few for {which}")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,32 +94,25 @@ def open_host(
 ) -> LocalHost:
     """`find_paths` says where the host is, unless this run lives inside a test's lease."""
     outer = _outer_lease()
+    if outer and outer.paths.accelerator != settings.accelerator:
+        outer = None
     is_nested = outer is not None and _is_same_host(outer, settings)
     with contextlib.ExitStack() as at_close:
         if outer and is_nested:
             paths = dataclasses.replace(outer.paths, state_dir=nested_dir(outer.paths, outer.id))
         else:
             paths = find_paths(at_close)
-        inventory = discover(paths.root, os.environ, ask_tool)
-        host = LocalHost(paths, inventory, _within_limits(inventory, settings, paths))
+        hardware = hardware_at(paths)
+        inventory = hardware.discover(os.environ, ask_tool)
+        host = LocalHost(paths, hardware, inventory)
+        host.allowed = _within_limits(host, settings)
         if outer and is_nested:
             host.allowed &= outer.slots
             host.parent = outer.id
         elif inventory and not outer:
-            host.allowed &= _visible_slots(inventory)
+            host.allowed &= hardware.inherited_slots(inventory, os.environ)
         host.close = at_close.pop_all().close
         return host
-
-
-def _visible_slots(inventory: Inventory) -> int:
-    """Those that pytest itself was pinned to."""
-    visible = os.environ.get(CORES_VARIABLE, "").strip()
-    if not visible:
-        return inventory.slots
-    try:
-        return inventory.slots_of_cores(parse_ids(visible))
-    except InputError as error:
-        raise InputError(f"the inherited {CORES_VARIABLE}={visible[:40]}: {error}") from None
 
 
 def nested_dir(paths: HostPaths, lease: str) -> Path:
@@ -154,8 +146,10 @@ def _is_same_host(lease: _OuterLease, settings: Settings) -> bool:
     return "root" not in settings.given or settings.root == lease.paths.root
 
 
-def _within_limits(inventory: Inventory | None, settings: Settings, paths: HostPaths) -> int:
+def _within_limits(host: LocalHost, settings: Settings) -> int:
     """The slots that --neuron-devices and --neuron-cores leave."""
+    inventory = host.inventory
+    accelerator = settings.accelerator
     allowed = 0
     devices: tuple[int, ...] = ()
     cores: tuple[int, ...] = ()
@@ -169,22 +163,23 @@ def _within_limits(inventory: Inventory | None, settings: Settings, paths: HostP
             allowed &= inventory.slots_of_cores(settings.cores)
 
     demanded = []
-    for noun, ids, present in (
-        ("device", settings.devices, devices),
-        ("core", settings.cores, cores),
+    for name, noun, ids, present in (
+        ("devices", accelerator.device, settings.devices, devices),
+        ("cores", accelerator.core, settings.cores, cores),
     ):
-        given = settings.given.get(f"{noun}s")
+        given = settings.given.get(name)
         # In the ini file it is only a limit, so that a laptop still skips.
         if ids is not None and given and not given.in_file:
-            _check_present(given.origin, noun, ids, present, paths)
+            _check_present(given.origin, noun, ids, present, host)
             demanded.append(given.origin)
     if len(demanded) == 2 and not allowed:
-        raise InputError(f"{' and '.join(demanded)} have no core in common; give only one of them")
+        both = " and ".join(demanded)
+        raise InputError(f"{both} have no {accelerator.core} in common; give only one of them")
     return allowed
 
 
 def _check_present(
-    origin: str, noun: str, ids: tuple[int, ...], present: tuple[int, ...], paths: HostPaths
+    origin: str, noun: str, ids: tuple[int, ...], present: tuple[int, ...], host: LocalHost
 ) -> None:
     absent = set(ids) - set(present)
     if not absent:
@@ -194,8 +189,8 @@ def _check_present(
         if len(ids) == 1:
             here += " (a number is an id, not a count)"
     else:
-        here = why_none(paths.root)
+        here = host.hardware.why_none()
     raise InputError(
         f"{origin} names {name_ids(noun, absent)}, but {here}. Name {noun}s that are here, "
-        "leave it out, or simulate with --neuron-sim=trn1.32xlarge."
+        f"leave it out, or simulate with --neuron-sim={host.hardware.example}."
     )

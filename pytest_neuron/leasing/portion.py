@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 from pytest_neuron.core.runtime import Workload
 from pytest_neuron.core.values import Placement, Release, Sighting, SourceReading
 from pytest_neuron.hardware.inventory import Span
-from pytest_neuron.hardware.neuron.driver import Driver
-from pytest_neuron.hardware.neuron.occupancy import Occupancy
-from pytest_neuron.hardware.neuron.outsiders import find_outsiders
-from pytest_neuron.hardware.neuron.pinning import devices_of
-from pytest_neuron.hardware.neuron.release import CoreMonitor, IsOurs
+from pytest_neuron.hardware.monitor import IsOurs
+from pytest_neuron.hardware.protocol import Driver
+from pytest_neuron.leasing.host import LocalHost
 from pytest_neuron.util.ranges import union
 from pytest_neuron.util.waiting import backoff
 
@@ -26,7 +24,7 @@ class LocalPortion:
         span: Span,
         in_container: bool,
         driver: Driver,
-        host_variables: Mapping[str, str],
+        host: LocalHost,
         neighbours: Callable[[], int],
         progress: Callable[[str], None],
     ) -> None:
@@ -34,8 +32,8 @@ class LocalPortion:
         self.tag = tag
         self.holder = holder
         self.span = span
-        self.devices = devices_of(span, in_container, host_variables)
-        self.on_the_host = devices_of(span, False, host_variables)
+        self.devices = host.devices_of(span, in_container)
+        self.on_the_host = host.devices_of(span, in_container=False)
         self.history: list[tuple[str, float]] = []
         self.release: Release | None = None
         self.pids: set[int] = set()
@@ -43,19 +41,17 @@ class LocalPortion:
         self.has_leftover = False
         # The slots outside its span that it left held.
         self.stuck_elsewhere = 0
-        self.monitor = CoreMonitor(driver, span)
+        self.monitor = driver.monitor(span)
         self._driver = driver
         self._progress = progress
         # A container has only its own devices.
         reachable = span.devices if in_container else span.inventory.devices
         slots = union(device.slots for device in reachable)
-        self._occupancy = Occupancy(driver, span, slots, neighbours)
+        self._occupancy = driver.occupancy(span, slots, neighbours)
 
     @property
     def sighting(self) -> Sighting:
-        seen = self._occupancy
-        strays = self.span.inventory.name(seen.strayed) if seen.strayed else None
-        return Sighting(seen.took_its_cores, seen.cores_taken, strays)
+        return self._occupancy.sighting
 
     def calibrate(self, loaded: bool = False) -> None:
         self.monitor.calibrate(loaded)
@@ -84,7 +80,7 @@ class LocalPortion:
         return None
 
     def describe_holder(self) -> str | None:
-        taken = find_outsiders(self._driver, self.span.slots, 0)
+        taken = self._driver.find_outsiders(self.span.slots, 0)
         if not taken.slots:
             return None
         return f"{self.span.inventory.name(taken.slots)} held now by {taken.holder}"
@@ -117,4 +113,5 @@ class LocalPortion:
             self.stuck_elsewhere = self._occupancy.strays_still_held()
             if not self.stuck_elsewhere:
                 return
-            self._progress(f"{self.holder}: waiting for cores outside its lease")
+            noun = self.devices.accelerator.core
+            self._progress(f"{self.holder}: waiting for {noun}s outside its lease")

@@ -12,9 +12,7 @@ from pathlib import Path
 from pytest_neuron.core.runtime import Sweep
 from pytest_neuron.errors import LeaseError
 from pytest_neuron.hardware.inventory import Span
-from pytest_neuron.hardware.neuron.driver import Driver
-from pytest_neuron.hardware.neuron.outsiders import find_outsiders
-from pytest_neuron.hardware.neuron.release import CoreMonitor
+from pytest_neuron.hardware.protocol import Driver
 from pytest_neuron.leasing.children import may_take_cores, started_by_tests
 from pytest_neuron.leasing.ledger import Ledger
 from pytest_neuron.leasing.state import Block, LedgerState
@@ -60,14 +58,15 @@ class Recovery:
     def recheck(self, block: Block, state: LedgerState, touch: bool = True) -> Recheck:
         """Without `touch`, what a dead run left is only looked for."""
         if block.slots & ~self.driver.inventory.slots:
-            return Recheck(block, block.slots, "this process can't see those cores")
+            noun = self.driver.inventory.accelerator.core
+            return Recheck(block, block.slots, f"this process can't see those {noun}s")
         if block.kind == "leaked" and block.baseline:
             return self._recheck_leak(block)
         left = self._clean_up(block, touch)
         if left:
             return Recheck(block, block.slots, left)
         neighbours = state.accounted_for & ~block.slots
-        taken = find_outsiders(self.driver, block.slots, neighbours)
+        taken = self.driver.find_outsiders(block.slots, neighbours)
         if taken.slots:
             return Recheck(block, taken.slots, f"held by {taken.holder}")
         return Recheck(block, 0)
@@ -75,7 +74,7 @@ class Recovery:
     def _recheck_leak(self, block: Block) -> Recheck:
         baseline = {slot: used for slot, used in block.baseline}  # noqa: C416
         span = Span(self.driver.inventory, block.slots, 1)
-        monitor = CoreMonitor(self.driver, span, baseline)
+        monitor = self.driver.monitor(span, baseline)
         release = monitor.read(set(block.pids).__contains__, ask_all=False)
         findings = release.findings
         if release.verdict == "held":

@@ -41,7 +41,7 @@ class Block:
     """Cores that are out of use until they are seen free."""
 
     slots: int
-    kind: str  # leaked, foreign, orphaned, or failed (its device's reset)
+    kind: str  # leaked, foreign, orphaned, or failed (its device is out of order)
     reason: str
     since: float
     # The holder's pids, and the memory in use before it, for the next look.
@@ -91,10 +91,6 @@ class LedgerState:
         if claim.is_placeholder:
             return claim.label
         return f"{claim.label} ({self.owners[claim.owner]})"
-
-    def trusts(self, driver_version: str | None) -> bool:
-        """Whether some run has seen the marks of this driver version work."""
-        return self.trusted_marks == (driver_version or "unknown")
 
     def next_ticket(self) -> int:
         return 1 + max((claim.ticket for claim in self.claims.values()), default=0)

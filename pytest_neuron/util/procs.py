@@ -125,6 +125,11 @@ def variable_of(pid: int, name: str) -> str:
     return _value(_read(pid, "environ"), name)
 
 
+def is_in_the_host_pid_namespace() -> bool:
+    """The kernel gives its first namespace a fixed number."""
+    return pid_namespace() == "pid:[4026531836]"
+
+
 def has_open(paths: Iterable[Path]) -> bool:
     """Whether this process has one of these files open."""
     wanted = {os.path.realpath(path) for path in paths}

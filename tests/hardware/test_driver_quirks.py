@@ -18,7 +18,8 @@ from support.trees import (
     write,
 )
 
-from pytest_neuron.hardware.neuron import mark_reader, neuron_ls
+from pytest_neuron.hardware import child as probe_child
+from pytest_neuron.hardware.neuron import neuron_ls
 from pytest_neuron.hardware.neuron.discovery import discover
 from pytest_neuron.hardware.neuron.driver import Driver
 from pytest_neuron.hardware.neuron.outsiders import find_outsiders
@@ -172,13 +173,13 @@ def test_a_late_probe_is_no_pass_and_is_asked_again(host, monkeypatch):
     watch = host.watch(0)
     stall = write(host.root, "stall", "")
     with monkeypatch.context() as patch:
-        patch.setattr(mark_reader, "TIMEOUT", 0.05)
+        patch.setattr(probe_child, "TIMEOUT", 0.05)
         release = watch.await_release(nobody, 0)
     assert release.verdict == "unverified"
     assert "no answer" in release.explain()
     stall.unlink()
     write(host.root, "dev/neuron1", "01")
-    monkeypatch.setattr(mark_reader, "_TIMEOUT_WHEN_LATE", 60)
+    monkeypatch.setattr(probe_child, "_TIMEOUT_WHEN_LATE", 60)
     # Not the late answer, which was about device 0.
     assert host.driver.marks(0b1100) == 0b1000
     assert watch.await_release(nobody, 0).verdict == "free"

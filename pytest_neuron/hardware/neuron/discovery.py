@@ -12,23 +12,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pytest_neuron.core.variables import LNC_VARIABLE
-from pytest_neuron.errors import DriverError, InputError
+from pytest_neuron.errors import InputError
 from pytest_neuron.hardware.inventory import Device, Inventory
 from pytest_neuron.hardware.neuron.neuron_ls import Listed, NeuronLs, ToolError
+from pytest_neuron.hardware.protocol import BrokenDriver
 from pytest_neuron.util.ranges import format_ids, name_ids, run_of
 
 FIXED_LNC_FAMILIES = ("inf1", "inf2", "trn1")
 _FAMILY = re.compile(r"(?:inf|trn)[0-9]+")
-
-
-class BrokenDriver(DriverError):
-    """What `discover` raises, with the problem kept apart from the way out."""
-
-    way_out = "Run `sudo modprobe neuron`, or reinstall aws-neuronx-dkms for this kernel."
-
-    def __init__(self, problem: str) -> None:
-        super().__init__(f"{problem}. {self.way_out}")
-        self.problem = problem
+_WAY_OUT = "Run `sudo modprobe neuron`, or reinstall aws-neuronx-dkms for this kernel."
 
 
 @dataclass(frozen=True)
@@ -124,7 +116,7 @@ def _check_none_is_expected(
     state = "is not loaded"
     if driver_version:
         state = "found no device"
-    raise BrokenDriver(f"this is a {instance_type}, but the Neuron driver {state}")
+    raise BrokenDriver(f"this is a {instance_type}, but the Neuron driver {state}", _WAY_OUT)
 
 
 def _check_all_are_described(
@@ -134,7 +126,8 @@ def _check_all_are_described(
         if not node.physical_cores and node.index not in listed:
             raise BrokenDriver(
                 f"{node.path} exists, but the driver doesn't describe it in {node.sysfs}"
-                f" and {tool_problem or 'neuron-ls does not list it'}"
+                f" and {tool_problem or 'neuron-ls does not list it'}",
+                _WAY_OUT,
             )
 
 
@@ -223,7 +216,7 @@ def _minor(node: Path, index: int) -> int:
     try:
         status = node.stat()
     except OSError as error:
-        raise BrokenDriver(f"can't examine {node}: {error.strerror}") from None
+        raise BrokenDriver(f"can't examine {node}: {error.strerror}", _WAY_OUT) from None
     if stat.S_ISCHR(status.st_mode):
         return os.minor(status.st_rdev)
     return index

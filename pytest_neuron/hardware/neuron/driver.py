@@ -19,7 +19,7 @@ from pytest_neuron.hardware.neuron.neuron_ls import (
     ToolTimeout,
     without_arguments,
 )
-from pytest_neuron.util.procs import pid_namespace
+from pytest_neuron.util.procs import is_in_the_host_pid_namespace
 from pytest_neuron.util.ranges import bits, union
 
 # The first and last driver in which the mark call is known to answer as we read it.
@@ -29,7 +29,6 @@ _MARKS_KNOWN_TO = (2, 29)
 _WRAPPED = 1 << 62
 # In a device's `reset` file.
 _RESET_FAILED = 2
-_HOST_PID_NAMESPACE = "pid:[4026531836]"
 
 
 def has_known_marks(driver_version: str | None) -> bool:
@@ -70,7 +69,7 @@ class Driver:
     @property
     def pids_are_ours(self) -> bool:
         """The driver reports host pids, which mean nothing inside another pid namespace."""
-        return self.inventory.root != Path("/") or pid_namespace() == _HOST_PID_NAMESPACE
+        return self.inventory.root != Path("/") or is_in_the_host_pid_namespace()
 
     def marks(self, slots: int) -> int | None:
         """The marked slots of the devices that `slots` touches."""

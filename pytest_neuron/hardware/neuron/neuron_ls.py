@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
-import os
 import shutil
-import signal
 import subprocess
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +11,7 @@ from typing import Any
 
 from pytest_neuron.core.values import Process
 from pytest_neuron.errors import NeuronError
+from pytest_neuron.hardware.child import abandon
 from pytest_neuron.util.locking import locked
 
 TIMEOUT = 15.0
@@ -160,16 +158,3 @@ def run_briefly(command: list[str], timeout: float) -> tuple[int, str, str]:
         abandon(child)
         raise
     return child.returncode, out.decode(errors="replace"), err.decode(errors="replace")
-
-
-def abandon(child: subprocess.Popen[bytes]) -> None:
-    """Kill a child that leads its own process group, waiting only briefly."""
-    with contextlib.suppress(OSError):
-        if child.poll() is None:
-            os.killpg(child.pid, signal.SIGKILL)
-    with contextlib.suppress(subprocess.TimeoutExpired):
-        child.wait(1)
-    for pipe in (child.stdin, child.stdout, child.stderr):
-        with contextlib.suppress(OSError):
-            if pipe:
-                pipe.close()

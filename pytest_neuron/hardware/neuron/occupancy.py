@@ -7,11 +7,12 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from pytest_neuron.core.values import Observation, Placement
+from pytest_neuron.core.values import Observation, Placement, Sighting
 from pytest_neuron.hardware.inventory import Device, Span
+from pytest_neuron.hardware.monitor import IsOurs
 from pytest_neuron.hardware.neuron.driver import Driver
-from pytest_neuron.hardware.neuron.release import IsOurs, Listing
-from pytest_neuron.util.ranges import bits, union
+from pytest_neuron.hardware.neuron.release import Listing
+from pytest_neuron.util.ranges import union
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,11 @@ class Occupancy:
         self.cores_taken: int | None = None
         # The slots outside its span that it was ever seen on.
         self.strayed = 0
+
+    @property
+    def sighting(self) -> Sighting:
+        strays = self._span.inventory.name(self.strayed) if self.strayed else None
+        return Sighting(self.took_its_cores, self.cores_taken, strays)
 
     def glance(self, pinned: Span, is_ours: Callable[[], IsOurs]) -> None:
         """Note where the server is. `neuron-ls` is slow, so it is asked only if that is unclear."""
@@ -232,8 +238,3 @@ def _has_ours(listing: Listing, device: int, is_ours: Callable[[int], bool]) -> 
 def _has_others(listing: Listing, device: int, is_ours: Callable[[int], bool]) -> bool:
     clients = listing.get(device, ())
     return any(client.uses_runtime and not is_ours(client.pid) for client in clients)
-
-
-def baseline_for(slots: int) -> list[list[int]]:
-    """For a block on stray cores, which were idle before."""
-    return [[slot, 0] for slot in bits(slots)]

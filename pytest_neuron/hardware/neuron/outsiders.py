@@ -3,23 +3,12 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass
 
 from pytest_neuron.core.values import Process
 from pytest_neuron.hardware.inventory import Device
 from pytest_neuron.hardware.neuron.driver import Driver
+from pytest_neuron.hardware.protocol import Taken
 from pytest_neuron.util.ranges import name_ids, union
-
-
-@dataclass(frozen=True)
-class Taken:
-    """Slots that can't be used, and what is in the way."""
-
-    slots: int = 0
-    holder: str = ""
-    pids: tuple[int, ...] = ()
-    # The device itself is out of order, so waiting won't help.
-    failed: bool = False
 
 
 def find_outsiders(driver: Driver, slots: int, neighbours: int) -> Taken:

@@ -4,33 +4,29 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from pytest_neuron.core.values import Process, Release, SourceReading
 from pytest_neuron.hardware.inventory import Span
+from pytest_neuron.hardware.monitor import IsOurs, Monitor
 from pytest_neuron.hardware.neuron.driver import Driver
 from pytest_neuron.util.ranges import bits
-from pytest_neuron.util.waiting import backoff
 
-# Says whether a pid belongs to the holder; None where that can't be known.
-IsOurs = Callable[[int], bool] | None
 # What is attached to each device, by the device's index.
 Listing = dict[int, tuple[Process, ...]]
 
 
-class CoreMonitor:
+class CoreMonitor(Monitor):
     """One holder's use of its cores. Make it before the holder starts."""
 
     def __init__(self, driver: Driver, span: Span, baseline: dict[int, int] | None = None) -> None:
         """`baseline` is the memory in use before the holder, by slot. It defaults to that now."""
         self.driver = driver
-        self.span = span
         marks = driver.marks(span.slots)
         self._was_unmarked = marks is not None and not marks & span.slots
-        self._wait_was_cut_short = False
         if baseline is None:
             baseline = driver.memory(span.slots)
-        self.baseline = baseline
+        super().__init__(span, baseline)
 
     def calibrate(self, loaded: bool = False) -> None:
         """Call while the holder runs: marks that were clear before and are set now earn trust."""
@@ -83,23 +79,6 @@ class CoreMonitor:
         if any(finding.held is False for finding in findings):
             return Release("free", findings, in_doubt=is_late)
         return Release("unverified", findings, in_doubt=is_late)
-
-    def await_release(
-        self, is_ours: IsOurs, timeout: float, on_wait: Callable[[], None] = lambda: None
-    ) -> Release:
-        """Poll until the holder has let go, since release lags a process's exit."""
-        if self._wait_was_cut_short:
-            timeout = 0  # after a test's own time-out, a second wait would cost the next test
-        self._wait_was_cut_short = True
-        for _ in backoff(timeout):
-            release = self.read(is_ours, ask_all=False)
-            if release.verdict != "held" and not release.in_doubt:
-                break
-            on_wait()
-        if release.verdict == "held" and not release.holders:
-            release = self.read(is_ours)  # to name them
-        self._wait_was_cut_short = False
-        return release
 
     def _has_new_mark(self, marks: int | None) -> bool:
         if marks is None or not self._was_unmarked:
