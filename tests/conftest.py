@@ -62,7 +62,7 @@ def pytest_collection_modifyitems(items):
 def _own_environment(monkeypatch):
     """Runs inside tests see neither this run's settings nor the other installed plugins."""
     for name in list(os.environ):
-        if name.startswith(("PYTEST_NEURON_", "PYTEST_XDIST_", "NEURON_", "HF_TOKEN")):
+        if name.startswith(("PYTEST_NEURON_", "PYTEST_XDIST_", "NEURON_", "CUDA_", "HF_TOKEN")):
             monkeypatch.delenv(name)
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
     monkeypatch.setenv("PYTEST_PLUGINS", "xdist.plugin,pytest_neuron.plugin")
@@ -182,6 +182,7 @@ def outsider():
 
         def hold(root, cores):
             env = {"NEURON_SIM_ROOT": str(root), "NEURON_RT_VISIBLE_CORES": cores}
+            env["CUDA_VISIBLE_DEVICES"] = cores
             child = subprocess.Popen(
                 [sys.executable, "-IS", chip.__file__, "hold"],
                 env=env,

@@ -16,10 +16,10 @@ import time
 from types import SimpleNamespace
 from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
+if TYPE_CHECKING or __package__:
     from pytest_neuron.simulator import chip
 else:
-    import chip  # it runs outside the package, with this folder on the path
+    import chip  # the probe runs it outside the package, with this folder on the path
 
 NVML_ERROR_NOT_SUPPORTED = 3
 NVML_ERROR_TIMEOUT = 10

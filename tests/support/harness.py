@@ -4,6 +4,7 @@ import os
 
 from pytest_neuron.backend.backend import Backend
 from pytest_neuron.core import events
+from pytest_neuron.core.accelerators import NEURON, NVIDIA
 from pytest_neuron.core.values import Constraints, Need
 from pytest_neuron.serving.judge import RunPolicy, judge
 from pytest_neuron.settings import Settings
@@ -23,7 +24,10 @@ class Harness:
             "log_dir": folder / "logs",
             "cache_dir": folder / "cache",
         }
+        if sim.startswith("p5"):
+            defaults["accelerator"] = NVIDIA
         self.settings = Settings(**defaults | settings)
+        self._families = () if self.settings.accelerator == NEURON else ("nvidia",)
         self.progress = []
         self._events = []
         run = run or os.urandom(8).hex()
@@ -39,10 +43,12 @@ class Harness:
 
     def lease(self, cores=None, wait=True, **need):
         """A stack on cores of its own; None if it would have had to wait."""
-        return self.backend.open(None, Need(cores, **need), Constraints(), "a test", wait).own
+        constraints = Constraints(self._families)
+        return self.backend.open(None, Need(cores, **need), constraints, "a test", wait).own
 
     def open(self, spec, **constraints):
         """An empty stack on the spec's cores."""
+        constraints.setdefault("families", self._families)
         return self.backend.open(spec, None, Constraints(**constraints), "a test").server
 
     def launch(self, spec, wait=True):

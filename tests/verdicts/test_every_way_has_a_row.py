@@ -57,7 +57,7 @@ OPTIONS = {
     "keep": ("kept", "kept_by_an_earlier_run"),
     "worker_cores": NoRow("it leases cores for pytest itself, and starts nothing"),
     "update_references": NoRow("it changes what one assertion does, and starts nothing"),
-    **no_row("it chooses the host or its cores", "devices cores sim root state_dir"),
+    **no_row("it chooses the host or its cores", "accelerator devices cores sim root state_dir"),
     **no_row("it adjusts a way", "image keep_idle kube_context kube_namespace kube_template"),
     **no_row("it limits a wait", "lease_timeout load_timeout release_timeout"),
     **no_row("it says what is shown or kept", "progress live_logs log_dir cache_dir report plan"),
