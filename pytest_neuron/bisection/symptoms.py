@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from pytest_neuron.bisection.search import Verdict
 from pytest_neuron.core.records import Report
+from pytest_neuron.diagnosis.harmless import is_wrapper
 from pytest_neuron.gate import fixtures
 from pytest_neuron.gate.outcomes import sides_of
 from pytest_neuron.gate.result import PASS, THE_RUN, Comparison, Finding
@@ -47,19 +48,32 @@ def symptoms_of(result: Comparison, new: Report, image: str) -> dict[Symptom, Fi
 def _texts_of(finding: Finding, report: Report) -> Iterator[str]:
     if finding.change in _MEASURED:
         return
-    yield finding.detail
     side = sides_of(report).get(finding.test)
     if side is None or finding.change not in ("failing", "server"):
+        yield finding.detail
         return
+    message = finding.detail
+    for server in side.servers + side.jobs:
+        diagnosis = server["diagnosis"]
+        if diagnosis and diagnosis["evidence"]:
+            # The rest quotes whichever sign of its end came first, which is a matter of chance.
+            message = "".join(message.partition(server["name"])[:2])
+            yield diagnosis["cause"] or ""
+            yield from _telling_lines(diagnosis["evidence"])
+    yield message
     for failure in side.test["failures"] or ():
         yield failure["place"]
-    # Every failed start or request has much the same message. Only the log tells them apart.
+    # Every failed request has much the same message. Only the log tells them apart.
     yield side.test["logged_exception"] or ""
-    for server in side.servers + side.jobs:
-        if server["diagnosis"]:
-            lines = map(_steady_words, server["diagnosis"]["evidence"].splitlines())
-            # The sign of a cause, and the exception behind it. Later lines are other ranks' echoes.
-            yield from list(dict.fromkeys(lines))[:2]
+
+
+def _telling_lines(evidence: str) -> list[str]:
+    """Gives the sign of a cause, and the exception behind it. Later lines are other ranks' echoes.
+
+    The lines that only wrap an error come on two streams, and so in any order.
+    """
+    lines = [_steady_words(line) for line in evidence.splitlines() if not is_wrapper(line)]
+    return list(dict.fromkeys(lines))[:2]
 
 
 def _steady_words(text: str) -> str:

@@ -80,17 +80,18 @@ class Trials:
         good = self._orders.good
         bad = self._orders.bad
         say(f"confirming both ends: {good} against {bad}")
-        first = self._gate(bad, tests=[], baseline=None)
+        first = self._gate(bad, tests=[], baseline=None, is_timed=True)
         if not first.shown:
             raise CantTell(f"{_why_nothing_shows(first.result, bad)}; see {first.folder}")
         for finding in first.shown.values():
             say(f"  {describe(finding)}")
 
         findings = [(symptom, describe(finding)) for symptom, finding in first.shown.items()]
+        is_timed = _has_times(first.shown)
         for tests in _selections(first):
             say(f"confirming that it shows again, in {_name_of(tests)}")
-            baseline = None if tests else _if_reusable(first.folder, first.shown)
-            again = self._gate(bad, tests, baseline)
+            baseline = None if tests or is_timed else first.folder
+            again = self._gate(bad, tests, baseline, is_timed)
             sought = [symptom for symptom in first.shown if symptom in again.shown]
             if sought:
                 break
@@ -134,24 +135,28 @@ class Trials:
         return trial
 
     def _try(self, source: Source, ends: Ends) -> tuple[Verdict, Trial]:
-        baseline = _if_reusable(self._journal.trials / ends.baseline, ends.sought)
+        is_timed = _has_times(ends.sought)
+        baseline = None if is_timed else self._journal.trials / ends.baseline
         if isinstance(source, str):
-            trial = self._gate(source, ends.tests, baseline)
+            trial = self._gate(source, ends.tests, baseline, is_timed)
         else:
             with source() as image:
-                trial = self._gate(image, ends.tests, baseline)
+                trial = self._gate(image, ends.tests, baseline, is_timed)
             self._progress.images.pop(image, None)
         verdict, trial.why = verdict_on(trial.result, trial.shown, ends.sought)
         say(f"  {verdict.value}: {trial.why}" if trial.why else f"  {verdict.value}")
         return verdict, trial
 
-    def _gate(self, image: str, tests: list[str], baseline: Path | None) -> Trial:
+    def _gate(self, image: str, tests: list[str], baseline: Path | None, is_timed: bool) -> Trial:
         """Runs a gate. `baseline` is an earlier one's folder, whose baseline it reuses."""
         orders = self._orders
         folder = self._journal.new_trial()
         images = {BASELINE: [f"{orders.name}={orders.good}"], CANDIDATE: [f"{orders.name}={image}"]}
         gate = Gate(folder, images, orders.pytest_args, orders.policy)
         gate.only = tests
+        if not is_timed:
+            # A busy host or another package's slowdown would cost rounds, and then skip the trial.
+            gate.policy = gate.policy.at_any_speed()
         log = folder / "pytest.log"
 
         def count_run(text: str) -> None:
@@ -211,11 +216,9 @@ def _selections(first: Trial) -> Iterator[list[str]]:
     yield []
 
 
-def _if_reusable(baseline: Path, sought: Collection[Symptom]) -> Path | None:
-    """Gives the folder, unless times are sought. An old one says little of the host as it is."""
-    if any(symptom.is_timed for symptom in sought):
-        return None
-    return baseline
+def _has_times(sought: Collection[Symptom]) -> bool:
+    """Times need a fresh baseline, since an old one says little of the host as it is."""
+    return any(symptom.is_timed for symptom in sought)
 
 
 def _name_of(tests: list[str]) -> str:

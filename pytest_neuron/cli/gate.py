@@ -97,7 +97,7 @@ class Gate:
         # An earlier night's verdict must not stand in for this one's.
         _remove(self._summary, self._page, self._out / VERDICT_FILE)
         # These fail now, and not after hours of tests.
-        self._policy = policy_from(policy)
+        self.policy = policy_from(policy)
         if self._history:
             _make_folder("--history", self._history)
 
@@ -140,7 +140,7 @@ class Gate:
         new = report_file.load(self.report_of(CANDIDATE))
 
         def judge() -> Comparison:
-            return compare(base, new, self._policy, history_from(self._history, new))
+            return compare(base, new, self.policy, history_from(self._history, new))
 
         if measure_again(base, new, judge, self._run_round):
             report_file.save(self.report_of(BASELINE), base)
@@ -166,7 +166,7 @@ class Gate:
         base = report_file.load(self.report_of(BASELINE))
         new = report_file.load(self.report_of(CANDIDATE))
         history = history_from(self._history, new)
-        result = compare(base, new, self._policy, history)
+        result = compare(base, new, self.policy, history)
         add_evidence(result, (base, self.report_of(BASELINE)), (new, self.report_of(CANDIDATE)))
         write(self._summary, tables.as_markdown(result, self._out))
         write(self._page, page.render(new, result, history, base, self._out))

@@ -28,6 +28,8 @@ CHANGES = (
     "metric",
 )
 DEFAULT_SLOWDOWN = 0.10
+# No run is so much slower.
+_ANY_SLOWDOWN = 1e6
 
 _LIMITS = ("slowdown", "output_drift", "load_time", "metrics")
 _SIZED_CHANGES = ("drift", "slower", "load_time", "metric")
@@ -124,6 +126,11 @@ class Policy:
             if matches(own.test, test):
                 policy = policy._with(own)
         return policy
+
+    def at_any_speed(self) -> Policy:
+        """Gives these limits, without those on times."""
+        tests = tuple(replace(own, slowdown=None, load_time=None) for own in self.tests)
+        return replace(self, slowdown=_ANY_SLOWDOWN, load_time=None, tests=tests)
 
     def limits_of(self, metric: str) -> MetricLimits | None:
         """Finds a metric's limits, which also hold for its numbered repeats."""

@@ -125,6 +125,35 @@ def test_lines_that_differ_only_in_their_ranks_and_counts_are_the_same_finding(w
     assert "one of v4, v5;" in bisect()[1]
 
 
+def test_a_crash_is_the_same_whichever_of_its_streams_was_read_first(world, bisect):
+    wrappers = [
+        "(EngineCore_DP0 pid=7) ERROR [core.py:1] EngineCore failed to start.",
+        "RuntimeError: Engine core initialization failed. See root cause above.",
+    ]
+
+    def behave(report, version):
+        wrappers.reverse()
+        if version >= 4:
+            error = "KeyError: x" if version > 5 else "ImportError: y"
+            crash(report, "\n".join([error, *wrappers]))
+            name = report["servers"][-1]["name"]
+            report["tests"][BATCH]["message"] = f"LoadError: {name} gave up: {wrappers[0]}"
+
+    world.behave = behave
+    assert "one of v4, v5, v6;" in bisect()[1]
+
+
+def test_the_search_for_a_crash_spends_no_run_on_a_slowdown_that_it_hides(world, bisect):
+    def behave(report, version):
+        slow_down(report, 3 if version >= 2 else 1)
+        if version >= 5:
+            report["tests"][SPEED] |= {"outcome": "failed", "message": "no", "benchmarks": {}}
+
+    world.behave = behave
+    assert bisect() == (0, "culprit: v5")
+    assert len(world.runs) == 10
+
+
 def test_a_request_that_fails_on_another_exception_is_another_finding(world, bisect):
     def behave(report, version):
         logged = "KeyError: x" if version >= 7 else "ImportError: y"

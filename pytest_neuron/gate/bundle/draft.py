@@ -132,8 +132,9 @@ class _Draft:
     def _regression(self) -> Iterator[str]:
         base = self._case.base
         before = base and base.test(self._first.test)
-        worked = bool(before and before["outcome"] in PASSED and not self._first.infrastructure)
-        yield f"- [{'x' if worked else ' '}] This issue appears to be a regression."
+        worked = bool(before and before["outcome"] in PASSED)
+        regressed = worked and not self._first.infrastructure
+        yield f"- [{'x' if regressed else ' '}] This issue appears to be a regression."
         if not base or not worked:
             yield "No run shows a release in which this worked."
             return

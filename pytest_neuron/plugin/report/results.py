@@ -182,7 +182,8 @@ class Results:
         doubts += self._collected.sdk_skips()
         doubts += self._wanted_hardware()
         if not (self._a_neuron_test_ran or self._config.getoption("setuponly", False)):
-            doubts.append("no Neuron test ran")
+            has_errors = any(test["outcome"] == "error" for test in self._records.tests.values())
+            doubts.append("no Neuron test ran" + (" past its set-up" if has_errors else ""))
         self._problems += [report_file.UNMET + doubt for doubt in doubts]
 
     def _wanted_hardware(self) -> list[str]:
