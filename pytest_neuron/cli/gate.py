@@ -185,13 +185,16 @@ class Gate:
         report = stem.with_suffix(".json")
         logs = stem.with_name(f"{stem.name}-logs")
         _remove(report, logs)
-        command = [sys.executable, "-m", "pytest", *flags]
-        command += [f"--neuron-report={report}", f"--neuron-log-dir={logs}"]
+        words = [*flags, f"--neuron-report={report}", f"--neuron-log-dir={logs}"]
         orders = {"baseline": self._images[BASELINE], "own": self._images[side]}
-        command += [f"--neuron-gate={json.dumps(orders)}"]
-        command += [f"--neuron-image={pair}" for pair in self._images[side]]
-        with subprocess.Popen([*command, *self._pytest_args], stdout=self.pytest_output) as child:
-            return wait_for(child)
+        words += [f"--neuron-gate={json.dumps(orders)}"]
+        words += [f"--neuron-image={pair}" for pair in self._images[side]]
+        return _run_pytest([*words, *self._pytest_args], self.pytest_output)
+
+
+def _run_pytest(words: list[str], output: TextIO | None) -> int:
+    with subprocess.Popen([sys.executable, "-m", "pytest", *words], stdout=output) as child:
+        return wait_for(child)
 
 
 def _make_folder(option: str, folder: Path) -> None:

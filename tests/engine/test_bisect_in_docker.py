@@ -15,6 +15,7 @@ from support.packaged import Link, Owned, archive_of, debian, wheel
 
 from pytest_neuron.bisection.changes import Difference, Snapshot
 from pytest_neuron.bisection.contents import Spool, read_contents
+from pytest_neuron.cli import gate
 from pytest_neuron.cli.main import main
 from pytest_neuron.runtimes.docker.trial_images import TrialImages
 
@@ -76,34 +77,39 @@ def left_by(engine, pid):
     return [name for name in names if "pytest-neuron-bisect" in name and f"-{pid}-" in name]
 
 
-def release(version, loads=None, **sources):
-    """Twelve Python packages and four Debian ones."""
+def release(version, loads=None, python=12, native=4, **sources):
+    """So many Python packages, and so many Debian ones."""
     loads = loads or {}
     files = {}
-    for name in (f"py{number:02}" for number in range(12)):
+    for name in (f"py{number:02}" for number in range(python)):
         source = f"{sources.get(name, '')}\nV{version} = LOAD = {loads.get(name, 0)}\n"
         files |= wheel(SITE, name, version, {f"{name}/__init__.py": source})
     packages = [
         (name, version, {f"/usr/lib/plugins/{name}.{version}": str(loads.get(name, 0))})
-        for name in ("deb0", "deb1", "deb2", "deb3")
+        for name in (f"deb{number}" for number in range(native))
     ]
     return files | debian(*packages)
 
 
-def bisect(runs, capfd, good, bad, *more):
+@pytest.fixture
+def bisect(runs, image_of, monkeypatch):
+    """Its runs of pytest stay in this process, since a new one costs more than its test."""
     runs.write(SUITE)
-    ends = [f"--good=app={good}", f"--bad=app={bad}"]
-    flags = [*runs.flags, "--neuron-runtime=docker", *more]
-    code = main(["bisect", *ends, "--packages", "--", *flags])
-    return code, *capfd.readouterr()
+    monkeypatch.setattr(gate, "_run_pytest", lambda words, _: runs.pytester.inline_run(*words).ret)
+
+    def run(good, bad, *more):
+        ends = [f"--good=app={image_of(good)}", f"--bad=app={image_of(bad)}"]
+        flags = [*runs.flags, "--neuron-runtime=docker", "--tb=no", *more]
+        return main(["bisect", *ends, "--packages", "--", *flags])
+
+    return run
 
 
 @pytest.mark.slow
-def test_one_bad_package_among_sixteen_is_found_past_a_mix_that_cannot_start(
-    runs, capfd, engine, image_of
-):
+def test_one_bad_package_among_sixteen_is_found_past_a_mix_that_cannot_start(bisect, capfd, engine):
     bad = release("2", {"py00": 2}, py03="from py04 import V2")
-    code, out, progress = bisect(runs, capfd, image_of(release("1")), image_of(bad))
+    code = bisect(release("1"), bad)
+    out, progress = capfd.readouterr()
     assert (code, out.splitlines()[-1]) == (0, "culprit: py00 1 -> 2"), progress
     assert "the images differ in 16 changes" in progress
     assert re.search("skip: another finding: .*ImportError", progress)
@@ -113,12 +119,13 @@ def test_one_bad_package_among_sixteen_is_found_past_a_mix_that_cannot_start(
 
 
 @pytest.mark.slow
-def test_a_pair_that_fails_only_together_is_found(runs, capfd, engine, image_of):
-    bad = release("2", {"deb0": 1, "py03": 1})
-    code, out, progress = bisect(runs, capfd, image_of(release("1")), image_of(bad), "-kserves")
-    culprit = "culprit: deb0 1 -> 2 (Debian) and py03 1 -> 2, only together"
+def test_a_pair_that_fails_only_together_is_found(bisect, capfd, engine):
+    bad = release("2", {"deb0": 1, "py00": 1}, python=2, native=1)
+    code = bisect(release("1", python=2, native=1), bad, "-kserves")
+    out, progress = capfd.readouterr()
+    culprit = "culprit: deb0 1 -> 2 (Debian) and py00 1 -> 2, only together"
     assert (code, out.splitlines()[-1]) == (0, culprit), progress
-    assert int(out.splitlines()[-2].split()[0]) == 14
+    assert int(out.splitlines()[-2].split()[0]) == 9
     assert not left_by(engine, os.getpid())
 
 
