@@ -61,6 +61,15 @@ def log(new, tmp_path):
     return path
 
 
+def test_a_host_s_fault_is_no_regression_though_the_baseline_worked(base, new, capsys):
+    fail(new, category="infrastructure")
+    save(Path("baseline.json"), base)
+    save(Path("candidate.json"), new)
+    draft = bundled(".", capsys)[0]["issue.md"]
+    assert "- [ ] This issue" in draft
+    assert "The last release known to be good is" in draft
+
+
 def test_a_run_s_bundle_has_the_template_s_fields_and_lists_its_files(log, capsys):
     log.write_text("loading\nERROR NRT:nrt_infodump NRT version: 2.33\n")
     write(log.parent, "compiler/1/graph.hlo", "a graph")

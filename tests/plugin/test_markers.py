@@ -161,6 +161,10 @@ class TestRequire:
         assert result.ret == 1
         result.stdout.fnmatch_lines([f"FAILED: --neuron-require: {complaint}"])
 
+    def test_does_not_say_that_a_test_with_an_error_was_never_tried(self, runs):
+        runs.write("@pytest.mark.neuron\ndef test_it(absent): pass")
+        runs.run("--neuron-require").stdout.fnmatch_lines(["*no Neuron test ran past its set-up"])
+
     @pytest.mark.parametrize("flag", ["--setup-plan", "--setup-only", "--fixtures-per-test"])
     def test_expects_no_test_of_a_run_that_only_looks(self, runs, flag):
         runs.write(self.PASSING)
