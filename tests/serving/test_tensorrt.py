@@ -1,9 +1,12 @@
 """What counts as evidence from TensorRT-LLM. tests/real/test_real_tensorrt.py runs Dynamo's."""
 
 import json
+import os
+import re
 import sys
 
 import pytest
+from support.images import CHECKOUT
 
 from pytest_neuron import Dynamo, HTTPServer, LoadError, NoEvidence
 from pytest_neuron.core.log import Log
@@ -71,6 +74,29 @@ def test_trtllm_serve_s_settings_come_from_its_log(harness, trtllm_serve):
     server.assert_selected(batch_size=4, sequence_length=4096)
     with pytest.raises(AssertionError, match=r"batch_size 4, not 8\n +asked: +8"):
         server.assert_batch_size(8)
+
+
+@pytest.mark.slow
+def test_the_manual_s_example_passes_unless_the_gpus_go_unused(runs, tmp_path, monkeypatch):
+    page = (CHECKOUT / "docs/reference/tensorrt-llm.md").read_text()
+    runs.pytester.makepyfile(*re.findall(r"(?ms)^```py\n(.*?)^```", page))
+    # The stand-in for vLLM speaks the same API.
+    program = tmp_path / "trtllm-serve"
+    program.write_text(
+        f"#!{sys.executable} -u\nimport sys\nfrom pytest_neuron.simulator.vllm import main\n"
+        f"print({executor(4096)!r})\nmain('upstream', ['serve', *sys.argv[1:6], '-tp', '2'])\n"
+    )
+    program.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    runs.sim = "p5.48xlarge"
+    runs.run().assert_outcomes(passed=1)
+
+    (suite,) = runs.pytester.path.glob("test_*.py")
+    suite.write_text(suite.read_text().replace("    neuron_server.assert_cores_in_use()\n", ""))
+    monkeypatch.setenv("NEURON_SIM_FAULT", "cpu-fallback")
+    result = runs.run()
+    assert result.ret == 1
+    result.stdout.fnmatch_lines(["*did not take*"])
 
 
 def test_a_start_ends_when_the_executor_gives_up_though_its_processes_live(harness, trtllm_serve):
