@@ -19,8 +19,11 @@ start)
     # An engine that has run a container on the host's network leaves this mounted.
     umount "$dir/exec/netns/default" 2>/dev/null || true
     rm -rf "$dir/pid" "$dir/exec"
-    # These flags leave the host's firewall alone and cut containers off from the outside.
-    setsid dockerd --host "unix://$dir/docker.sock" --data-root "$dir/data" --exec-root "$dir/exec" \
+    # The stand-ins for NVIDIA's toolkit must be on the PATH as it starts.
+    toolkit=$(realpath "$(dirname "$0")/engine")
+    # The last flags leave the host's firewall alone and cut containers off from the outside.
+    PATH=$toolkit:$PATH setsid dockerd --add-runtime "nvidia=$toolkit/nvidia-container-runtime" \
+      --host "unix://$dir/docker.sock" --data-root "$dir/data" --exec-root "$dir/exec" \
       --pidfile "$dir/pid" --iptables=false --ip6tables=false --ip-forward=false --ip-masq=false \
       --ip 127.0.0.1 </dev/null >"$dir/log" 2>&1 &
   fi

@@ -89,6 +89,10 @@ confine() {
   mkdir /tmp/nodes
   mount -t tmpfs -o mode=755 tmpfs /tmp/nodes
   for minor in 0 1 2 3 4 5; do mknod -m 666 "/tmp/nodes/neuron$minor" c 120 $minor; done
+  # The tests describe their simulated GPUs here. A rootless engine sees only a link in /etc.
+  mkdir -p /etc/cdi
+  mkdir -m 1777 /tmp/cdi
+  mount --bind /tmp/cdi /etc/cdi
   mount --make-rshared /
 }
 
@@ -103,7 +107,7 @@ start_rootless() {
   mount --bind /run/tun /dev/net/tun
   PATH=/run/bin:$PATH XDG_RUNTIME_DIR=$HOME as_user rootlesskit --net=slirp4netns --port-driver=builtin \
     --disable-host-loopback --copy-up=/etc --copy-up=/run --propagation=rslave \
-    dockerd -H "$DOCKER_HOST" --data-root "$HOME/data"
+    dockerd -H "$DOCKER_HOST" --data-root "$HOME/data" --cdi-spec-dir "$NEURON_CI_CDI"
 }
 
 start_podman() {
@@ -132,7 +136,7 @@ run_tests() {  # ENGINE PYTEST_ARG...
   local engine=$1 socket=/tmp/home/engine.sock
   shift
   confine
-  export HOME=/tmp/home DOCKER_HOST=unix://$socket NEURON_CI_NODES=/tmp/nodes
+  export HOME=/tmp/home DOCKER_HOST=unix://$socket NEURON_CI_NODES=/tmp/nodes NEURON_CI_CDI=/tmp/cdi
   export PATH=$tools/usr/sbin:$tools/usr/bin:/usr/sbin:/usr/bin
   "start_$engine" >/tmp/engine.log 2>&1 &
   if ! curl -fs --retry 60 --retry-delay 1 --retry-all-errors --max-time 20 -o /tmp/version \

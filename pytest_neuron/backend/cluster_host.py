@@ -32,7 +32,7 @@ __tracebackhide__ = hide_expected
 
 def open_cluster(settings: Settings, run: str) -> Cluster:
     if settings.accelerator == NVIDIA:
-        return Cluster(settings, run, NvidiaDriver(32 << 20))
+        return Cluster(settings, run, NvidiaDriver())
     return Cluster(settings, run, NeuronDriver(Path(mark_probe.__file__), has_known_marks))
 
 

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+# Well above the few MiB of an idle GPU, and well below the hundreds of one CUDA context.
+IDLE_GPU_BYTES = 32 << 20
+
 
 @dataclass(frozen=True)
 class Accelerator:

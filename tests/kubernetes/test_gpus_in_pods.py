@@ -14,7 +14,7 @@ from pytest_neuron.runtimes.kubernetes.mechanisms import Request
 
 GPUS = "nvidia.com/gpu"
 SHARING = "nvidia.com/gpu.sharing-strategy"
-DRIVER = NvidiaDriver(idle_bytes=32 << 20)
+DRIVER = NvidiaDriver()
 SERVE = "import chip, http.server as h; chip.claim(); h.test(h.SimpleHTTPRequestHandler)"
 
 
@@ -40,7 +40,7 @@ def bare(cluster, images):
 
 def manifest_of(harness, **fields):
     spec = HTTPServer("serve {port}", image="it", **fields)
-    (supervisor,) = harness.open(spec, families=("nvidia",)).prepare(spec)
+    (supervisor,) = harness.open(spec).prepare(spec)
     return supervisor.launch.build(supervisor.log.redact)
 
 
@@ -147,7 +147,7 @@ def test_a_release_is_checked_on_the_pod_s_own_gpus(cluster, on_cluster, bare):
     command = ["python3", "-c", SERVE, "{port}"]
     spec = HTTPServer(command, image=bare, ready_path="/", cores=2)
     cluster.plant("last-first")
-    server = harness.open(spec, families=("nvidia",)).launch(spec, True)
+    server = harness.launch(spec)
     server.assert_cores_in_use()
     assert server.lease.cores == (1, 2)
     # The first probe now gets GPUs 0 and 1.
@@ -164,9 +164,8 @@ def test_a_release_is_checked_on_the_pod_s_own_gpus(cluster, on_cluster, bare):
 def test_a_pod_that_got_no_gpu_fails_with_the_likely_cause(cluster, on_cluster, bare):
     cluster.plant("no-gpu")
     job = Job(["sleep", "600"], image=bare, cores=1)
-    stack = on_cluster(accelerator=NVIDIA).open(job, families=("nvidia",))
     with pytest.raises(NeuronError, match=r"(?s)asked for 1 GPU and was given 0.*runtimeClassName"):
-        stack.run(job)
+        on_cluster(accelerator=NVIDIA).run(job)
 
 
 @pytest.mark.cluster

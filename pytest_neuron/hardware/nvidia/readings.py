@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from pytest_neuron.core.accelerators import IDLE_GPU_BYTES
 from pytest_neuron.core.values import Process
 from pytest_neuron.diagnosis.versions import version_tuple
 from pytest_neuron.hardware.inventory import Device, Inventory
@@ -18,8 +19,6 @@ from pytest_neuron.hardware.paths import HostPaths
 from pytest_neuron.util import procs
 
 SOURCES = ("pids", "memory")
-# Well above the few MiB of an idle GPU, and well below the hundreds of one CUDA context.
-IDLE_BYTES = 32 << 20
 # Those that NVIDIA's device plugin blames on the program, and not on the GPU.
 _HARMLESS_XIDS = (13, 31, 43, 45, 68, 109)
 # Earlier drivers give the host's pids. Later ones give the caller's, and leave out the rest.
@@ -41,7 +40,7 @@ class Reading:
 
     @property
     def has_memory_in_use(self) -> bool:
-        return self.memory is not None and self.memory > IDLE_BYTES
+        return self.memory is not None and self.memory > IDLE_GPU_BYTES
 
     @property
     def is_busy(self) -> bool:

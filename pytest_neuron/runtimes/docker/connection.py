@@ -118,6 +118,17 @@ class DockerConnection:
         product = "podman" if "Podman Engine" in parts else "Docker"
         return f"{product} {version['Version']}"
 
+    @property
+    def is_podman(self) -> bool:
+        return self.name.startswith("podman")
+
+    @functools.cached_property
+    def cdi_devices(self) -> frozenset[str]:
+        """The names of the CDI devices that it has found. Older engines don't list them."""
+        with doing("describe itself"):
+            found = self.client.info().get("DiscoveredDevices") or ()
+        return frozenset(device["ID"] for device in found if device["Source"] == "cdi")
+
     @functools.cached_property
     def is_rootless(self) -> bool:
         """Whether the engine runs as an ordinary user, who is root in its containers."""

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pytest_neuron.core.devices import Devices
 from pytest_neuron.core.launch import Image, Mount
-from pytest_neuron.runtimes.docker import options, ownership
+from pytest_neuron.runtimes.docker import gpus, options, ownership
 from pytest_neuron.runtimes.docker.brief import Programs
 from pytest_neuron.runtimes.docker.connection import DockerConnection
 from pytest_neuron.runtimes.docker.images import PackageLists
@@ -69,7 +69,11 @@ class DockerLaunch(ContainerLaunch):
         self._network_mode = mode
         self.ports.clear()
 
+    def check(self) -> None:
+        gpus.refuse_other_requests(self.devices, self.engine_options)
+
     def blueprint(self) -> options.Blueprint:
+        self.env |= gpus.variables_for(self.devices)
         blueprint = options.blueprint_of(self, [*self.volumes, *self._mounts], self._engine)
         if self.written_folders:
             label = ownership.reclaim_label(self.programs, self.written_folders)

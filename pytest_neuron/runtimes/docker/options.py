@@ -8,11 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from docker.types import DeviceRequest
 from docker.types import Mount as EngineMount
 
 from pytest_neuron.core.devices import Devices, Environment
 from pytest_neuron.core.launch import Launch, Mount
 from pytest_neuron.errors import EngineError
+from pytest_neuron.runtimes.docker import gpus
 from pytest_neuron.runtimes.docker.connection import DockerConnection
 from pytest_neuron.runtimes.launches import files_as_script
 from pytest_neuron.util.redaction import is_secret
@@ -56,6 +58,8 @@ def device_options(leased: Devices, engine: DockerConnection) -> dict[str, Any]:
 
     `--device` won't do. In a user namespace runc takes the host's node that has the new name.
     """
+    if gpus.are_real(leased):
+        return {"mounts": [], "device_requests": [gpus.request_for(leased, engine)]}
     mounts = []
     rules = []
     for node in leased.nodes:
@@ -81,7 +85,8 @@ def device_options(leased: Devices, engine: DockerConnection) -> dict[str, Any]:
 def holding(
     leased: Devices, tag: str, engine: DockerConnection, theirs: dict[str, Any]
 ) -> dict[str, Any]:
-    """The user's options, with the leased devices and no other Neuron device."""
+    """The user's options, with the leased devices and no others."""
+    gpus.refuse_other_requests(leased, theirs)
     ours = device_options(leased, engine)
     their_labels = theirs.get("labels") or {}
     if not isinstance(their_labels, dict):
@@ -156,10 +161,13 @@ def as_portable_script(launch: Launch, mounts: list[Mount], engine: DockerConnec
     options = blueprint.options
     # A simulated device is a plain file, which can only be mounted.
     nodes = [node for node in launch.devices.nodes if node.path.is_char_device()]
-    targets = [node.in_a_container for node in nodes]
+    targets = [node.in_a_container for node in nodes if not node.uuid]
     options["mounts"] = [mount for mount in options["mounts"] if mount["Target"] not in targets]
     options["devices"] = [*options.get("devices", ()), *targets]
     options.pop("device_cgroup_rules", None)
+    if gpus.are_real(launch.devices):
+        # Another host's GPUs have other UUIDs.
+        options["device_requests"] = [DeviceRequest(count=len(launch.devices.nodes))]
     env = {name: value for name, value in launch.env.items() if not launch.is_in_a_cache(value)}
     ports = [f"127.0.0.1:{port}:{port}" for port in launch.ports]
     return f"# The image's id was {launch.software_id}\n{_script(launch, blueprint, env, ports)}"
@@ -176,6 +184,8 @@ def _script(launch: Launch, blueprint: Blueprint, env: Environment, ports: list[
         if not isinstance(values, (list, tuple)):
             values = [values]
         lines += [[flag, str(value)] for value in values]
+    if gpus.are_real(launch.devices):
+        lines += gpus.as_flags(*options.pop("device_requests"))
     lines += [["-v", volume] for volume in _volumes(launch, options.pop("mounts"), blueprint)]
     lines += [["-p", port] for port in ports]
     for name, value in env.items():

@@ -11,8 +11,9 @@ from testcontainers.core.container import DockerContainer
 
 from pytest_neuron.core.devices import Devices
 from pytest_neuron.core.engine_options import check_options
-from pytest_neuron.core.variables import CORES_VARIABLE
+from pytest_neuron.core.variables import CORES_VARIABLE, GPUS_VARIABLE
 from pytest_neuron.errors import EngineError, InputError
+from pytest_neuron.runtimes.docker import gpus
 from pytest_neuron.runtimes.docker.brief import Programs
 from pytest_neuron.runtimes.docker.connection import FAILURES, DockerConnection, doing
 from pytest_neuron.runtimes.docker.device_check import check_devices
@@ -50,9 +51,10 @@ class NeuronContainer(DockerContainer):
     def start(self) -> NeuronContainer:
         self._before_start(self)
         pins = {name: value for name, value in self._devices.pinning().items() if value}
-        if self.env.get(CORES_VARIABLE, pins[CORES_VARIABLE]) != pins[CORES_VARIABLE]:
-            raise InputError(f"{CORES_VARIABLE} comes from the lease; ask with neuron(cores=...)")
-        self.env.update(pins)
+        for name in pins.keys() & self.env.keys() & {CORES_VARIABLE, GPUS_VARIABLE}:
+            if self.env[name] != pins[name]:
+                raise InputError(f"{name} comes from the lease; ask with neuron(cores=...)")
+        self.env.update(pins | gpus.variables_for(self._devices))
         assignments = [f"{name}={value}" for name, value in self.env.items()]
         options = {**self._kwargs, "environment": assignments}
         check_devices(self._engine, self._programs(), self._tag, self._devices, options)

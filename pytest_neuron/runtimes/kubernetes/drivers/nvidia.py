@@ -8,7 +8,7 @@ from __future__ import annotations
 import re
 from xml.etree import ElementTree
 
-from pytest_neuron.core.accelerators import NVIDIA
+from pytest_neuron.core.accelerators import IDLE_GPU_BYTES, NVIDIA
 from pytest_neuron.core.readiness import Failure
 from pytest_neuron.errors import EngineError
 from pytest_neuron.runtimes.kubernetes.drivers.base import Driver, Run
@@ -30,10 +30,6 @@ class NvidiaDriver(Driver):
 
     nodes = GpuNodes
     is_pinned_by_the_cluster = False
-
-    def __init__(self, idle_bytes: int) -> None:
-        """A GPU that no process uses may show `idle_bytes` as used."""
-        self._idle_bytes = idle_bytes
 
     def read_grant(self, text: str, node: str) -> Grant | None:
         lines = facts_in(text)
@@ -69,7 +65,7 @@ class NvidiaDriver(Driver):
         for minor in grant.cores:
             if str(minor) not in by_minor:
                 raise EngineError(f"nvidia-smi does not list /dev/nvidia{minor}")
-            marks[minor] = _used_bytes(by_minor[str(minor)]) > self._idle_bytes
+            marks[minor] = _used_bytes(by_minor[str(minor)]) > IDLE_GPU_BYTES
         return marks
 
     def trusts_marks(self, grant: Grant) -> bool:
