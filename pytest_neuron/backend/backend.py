@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from pytest_neuron.backend.allocator import Allocator, Fit, HostInfo
 from pytest_neuron.backend.host_allocator import HostAllocator
+from pytest_neuron.core.accelerators import NEURON
 from pytest_neuron.core.events import (
     AttachmentUsed,
     ContainerUsed,
@@ -100,7 +101,7 @@ class Backend:
     def cache_dir(self) -> Path:
         return self.local.cache_dir
 
-    def _announce(self, host: HostInfo) -> None:
+    def record_of(self, host: HostInfo) -> HostRecord:
         packages = {}
         if self.settings.report:
             from pytest_neuron.runtimes.packages import installed
@@ -115,7 +116,12 @@ class Backend:
             simulated=host.simulated,
             packages=packages,
         )
-        self._reporter.emit(HostFound(host.key, record))
+        if self.settings.accelerator != NEURON:
+            record["accelerator"] = self.settings.accelerator.name
+        return record
+
+    def _announce(self, host: HostInfo) -> None:
+        self._reporter.emit(HostFound(host.key, self.record_of(host)))
 
     # Whether it can be served.
 
@@ -158,7 +164,7 @@ class Backend:
             return self.allocator.check(needs, constraints, for_pytest)
         except Unsuitable as why:
             needed = name_needs(needs, accelerator) or "a host"
-            if constraints.families:
+            if constraints.families and accelerator == NEURON:
                 needed += f" on {' or '.join(constraints.families)}"
             reason = f"needs {accelerator.title}: {needed}; {why}"
             if isinstance(why, OtherChip):

@@ -14,7 +14,15 @@ class Handler(http.server.BaseHTTPRequestHandler):
         self.end_headers()
 
 
-def start_runtime() -> None:
+def start_cuda() -> None:
+    cuda = ctypes.CDLL("libcuda.so.1")
+    context = ctypes.c_void_p()
+    status = cuda.cuInit(0) or cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0)
+    if status:
+        sys.exit(f"CUDA failed to start, with status {status}")
+
+
+def start_nrt() -> None:
     try:
         runtime = ctypes.CDLL("libnrt.so.1")
     except OSError:
@@ -25,11 +33,11 @@ def start_runtime() -> None:
         sys.exit(f"nrt_init failed with status {status}")
 
 
-def main(port: str, simulated_runtime: str = "") -> None:
+def main(port: str, accelerator: str, simulated_runtime: str = "") -> None:
     if simulated_runtime:
         runpy.run_path(simulated_runtime)["claim"]()
     else:
-        start_runtime()
+        {"neuron": start_nrt, "nvidia": start_cuda}[accelerator]()
     http.server.HTTPServer(("", int(port)), Handler).serve_forever()
 
 

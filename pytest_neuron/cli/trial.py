@@ -62,9 +62,10 @@ def try_image(host: LocalHost, settings: Settings, image: str) -> list[Check]:
 def _holder(host: LocalHost, image: str) -> HTTPServer:
     script = 'exec "$(command -v python || command -v python3)" -c "$0" "$@"'
     command = ["sh", "-c", script, Path(holder.__file__).read_text(), "{port}"]
+    command.append(host.paths.accelerator.name)
     volumes = {}
     if host.paths.ioctl:
-        volumes[host.paths.ioctl] = f"{_SIMULATED_RUNTIME}:ro"
+        volumes[host.paths.ioctl.with_name("chip.py")] = f"{_SIMULATED_RUNTIME}:ro"
         command.append(_SIMULATED_RUNTIME)
     return HTTPServer(command, cores=1, image=image, volumes=volumes, docker={"entrypoint": [""]})
 
@@ -73,7 +74,8 @@ def _trial(backend: Backend, spec: HTTPServer) -> Iterator[Check]:
     image = backend.preparer_for(spec).pull(spec)
     # The last core has the most to be renumbered.
     last_core = Need(cores=backend.host.cores[-1:])
-    stack = backend.open(None, last_core, Constraints(), "pytest-neuron doctor").own
+    on_this_chip = Constraints((str(backend.host.family),))
+    stack = backend.open(None, last_core, on_this_chip, "pytest-neuron doctor").own
     assert stack
     docker = backend.local.docker
     backend.allocator.declare_runtime(docker.address)
@@ -93,7 +95,9 @@ def _trial(backend: Backend, spec: HTTPServer) -> Iterator[Check]:
     supervisor = stack.supervisors[-1]
     portion = supervisor.portion
     inside = format_ids(portion.devices.cores_seen)
-    where = f"{portion.devices}, as core {inside} of /dev/neuron0 in the container"
+    given = portion.devices
+    node = given.nodes[0].in_a_container
+    where = f"{given}, as {given.accelerator.core} {inside} of {node} in the container"
     yield Check("holder", OK, f"the runtime started on {where}")
 
     marks = driver.marks(slots)

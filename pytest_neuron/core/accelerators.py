@@ -18,10 +18,12 @@ class Accelerator:
     # The nouns in messages. Each GPU is one core and one device.
     core: str
     device: str
+    # What software for it is said to be a build for.
+    build: str
 
 
-NEURON = Accelerator("neuron", "Neuron", core="core", device="device")
-NVIDIA = Accelerator("nvidia", "NVIDIA", core="GPU", device="GPU")
+NEURON = Accelerator("neuron", "Neuron", core="core", device="device", build="Neuron")
+NVIDIA = Accelerator("nvidia", "NVIDIA", core="GPU", device="GPU", build="GPU")
 ACCELERATORS = {accelerator.name: accelerator for accelerator in (NEURON, NVIDIA)}
 
 

@@ -48,6 +48,9 @@ class Portion(Protocol):
     def describe_holder(self) -> str | None:
         """Who holds these cores now."""
 
+    def describe_fault(self) -> str | None:
+        """What has put one of its devices out of order, where the workload's log may not say."""
+
     def list_devices(self, fresh: bool) -> str | None:
         """The JSON that `neuron-ls` prints now, or else the last that it printed in this run."""
 

@@ -56,6 +56,9 @@ class NoPortion:
     def describe_holder(self) -> None:
         return None
 
+    def describe_fault(self) -> None:
+        return None
+
     def list_devices(self, fresh: bool) -> None:
         return None
 
@@ -89,7 +92,8 @@ class NoAllocation:
     def portion(
         self, need: Need, holder: str, in_container: bool, preferred: Sequence[Portion] = ()
     ) -> Portion:
-        raise InputError(f"{holder} needs {need}, and this test has no cores")
+        needed = need.describe(self.devices.accelerator)
+        raise InputError(f"{holder} needs {needed}, and this test has {self.devices}")
 
     def withdraw(self, portion: Portion) -> None:
         """It keeps no portions."""

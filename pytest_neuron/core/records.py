@@ -8,8 +8,15 @@ from __future__ import annotations
 
 from typing import Literal, TypedDict
 
+from pytest_neuron.core.accelerators import NEURON, Accelerator, accelerator_of
 
-class HostRecord(TypedDict):
+
+class _LaterHostKeys(TypedDict, total=False):
+    # Only a host whose accelerator is not Neuron has it.
+    accelerator: str
+
+
+class HostRecord(_LaterHostKeys):
     """A machine that ran tests."""
 
     name: str
@@ -19,6 +26,11 @@ class HostRecord(TypedDict):
     cores: list[int]
     simulated: bool
     packages: dict[str, str]
+
+
+def accelerator_on(*hosts: HostRecord) -> Accelerator:
+    """That of a run's hosts, which all have the same."""
+    return accelerator_of(hosts[0].get("accelerator", "")) if hosts else NEURON
 
 
 class ImageRecord(TypedDict):

@@ -157,8 +157,6 @@ class Sighting:
     cores_taken: int | None = None
     # The names of other cores that it was seen on.
     strays: str | None = None
-    # What has put one of its devices out of order.
-    fault: str | None = None
 
 
 @dataclass(frozen=True)
@@ -185,5 +183,6 @@ class Placement:
             return None
         return True
 
-    def explain(self) -> str:
-        return f"  its own cores: {self.on_its_cores.detail}\n  others: {self.on_no_others.detail}"
+    def explain(self, accelerator: Accelerator = NEURON) -> str:
+        own = f"its own {accelerator.core}s: {self.on_its_cores.detail}"
+        return f"  {own}\n  others: {self.on_no_others.detail}"

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from pytest_neuron.core.records import ImageRecord, Report, ServerRecord, TestRecord
+from pytest_neuron.core.records import ImageRecord, Report, ServerRecord, TestRecord, accelerator_on
 from pytest_neuron.gate.distributions import draw_distributions
 from pytest_neuron.gate.history import History
 from pytest_neuron.gate.markup import escape
@@ -91,7 +91,7 @@ def _heading(report: Report, base: Report | None) -> Iterator[str]:
     counts = ", ".join(f"{number} {outcome}" for outcome, number in outcomes.items())
     hosts = []
     for host in report["hosts"]:
-        instance_type = host["instance_type"] or "no Neuron hardware"
+        instance_type = host["instance_type"] or f"no {accelerator_on(host).title} hardware"
         hosts.append(f"{instance_type} (driver {host['driver_version'] or 'unknown'})")
     yield f"<h1>Neuron test run of {time_of(report['started'])}</h1>"
     yield f"<p>{escape(', '.join(hosts))}: {escape(counts or 'no tests')}</p>"
@@ -155,18 +155,19 @@ def _row(row: Row, tag: str) -> str:
 
 
 def _run_tables(report: Report) -> Iterator[Table]:
+    cores = f"{accelerator_on(*report['hosts']).core}s"
     messages = report["leaks"] + report["problems"]
     yield Table("Problems", (), [(text,) for text in messages])
     yield Table(
         "Servers",
-        ("server", "cores", "load", "asked", "selected", "cache", "release"),
+        ("server", cores, "load", "asked", "selected", "cache", "release"),
         [_server_row(server) for server in sorted(report["servers"], key=_is_well)],
     )
     shown = [test for test in report["tests"] if test["neuron"] or test["outcome"] in FAILED]
     shown.sort(key=lambda test: (test["outcome"] not in FAILED, test["outcome"] == "passed"))
     yield Table(
         "Tests that use Neuron, or failed",
-        ("test", "outcome", "cores", "seconds", "message"),
+        ("test", "outcome", cores, "seconds", "message"),
         [_test_row(test) for test in shown],
     )
     yield Table(

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from pytest_neuron.core.records import Report, SegmentRecord
+from pytest_neuron.core.records import Report, SegmentRecord, accelerator_on
 from pytest_neuron.gate import usage
 from pytest_neuron.gate.markup import caption, drawing, escape
 from pytest_neuron.util.ranges import format_ids
@@ -44,7 +44,9 @@ def draw_timelines(report: Report) -> Iterator[str]:
         f'<span class="key {name}"><i></i>{name} {used.shares.get(name, 0):.0%}</span>'
         for name in _ACTIVITIES
     )
-    yield f"<h2>Cores by time</h2><p>{keys}idle&nbsp;{used.shares['idle']:.0%}</p>"
+    noun = accelerator_on(*report["hosts"]).core
+    title = f"{noun[0].upper()}{noun[1:]}s by time"
+    yield f"<h2>{title}</h2><p>{keys}idle&nbsp;{used.shares['idle']:.0%}</p>"
     first, last = usage.span_of(report["timeline"])
     timeline = list(_with_shared_servers_named(report))
     for host in report["hosts"]:

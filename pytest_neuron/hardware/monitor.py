@@ -30,6 +30,10 @@ class Monitor(ABC):
     def read(self, is_ours: IsOurs, ask_all: bool = True) -> Release:
         """Did the holder let go? Without `ask_all`, a slow source is asked only if needed."""
 
+    def fault(self) -> str | None:
+        """What has put one of its devices out of order, where the holder's log may not say."""
+        return None
+
     def await_release(
         self, is_ours: IsOurs, timeout: float, on_wait: Callable[[], None] = lambda: None
     ) -> Release:

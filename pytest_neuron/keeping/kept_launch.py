@@ -319,5 +319,8 @@ class KeptServer:
     def describe_holder(self) -> str | None:
         return self._portion.describe_holder()
 
+    def describe_fault(self) -> str | None:
+        return self._portion.describe_fault()
+
     def list_devices(self, fresh: bool) -> str | None:
         return self._portion.list_devices(fresh)

@@ -271,6 +271,9 @@ class MirrorPortion:
     def describe_holder(self) -> str | None:
         return self._original.ask_or(None, KeptServer.describe_holder)
 
+    def describe_fault(self) -> str | None:
+        return self._original.ask_or(None, KeptServer.describe_fault)
+
     def list_devices(self, fresh: bool) -> str | None:
         return self._original.ask_or(None, KeptServer.list_devices, fresh)
 

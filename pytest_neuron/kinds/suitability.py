@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 from pytest_neuron.core.accelerators import NEURON, Accelerator, accelerator_of
 from pytest_neuron.core.values import Constraints, Need
-from pytest_neuron.errors import OtherChip
+from pytest_neuron.core.variables import GPUS_VARIABLE
+from pytest_neuron.errors import InputError, OtherChip
 from pytest_neuron.kinds.images import choose_image
 from pytest_neuron.kinds.spec import Spec
 from pytest_neuron.settings import Settings
@@ -43,6 +44,10 @@ def check_spec(spec: Spec, constraints: Constraints, settings: Settings) -> None
             raise _needs(NEURON, f"{part} has the image {image}", ours)
         if not (known or constraints.families):
             raise _unmarked(f"{part}", ours)
+        if part.env.get(GPUS_VARIABLE):
+            raise InputError(
+                f"{part}: {GPUS_VARIABLE} comes from the lease; ask with cores=2, or cores='4-5'"
+            )
 
 
 def _needs(wanted: Accelerator, why: str, ours: Accelerator) -> OtherChip:

@@ -85,6 +85,9 @@ class LocalPortion:
             return None
         return f"{self.span.inventory.name(taken.slots)} held now by {taken.holder}"
 
+    def describe_fault(self) -> str | None:
+        return self.monitor.fault()
+
     def list_devices(self, fresh: bool) -> str | None:
         return self._driver.listing(fresh)
 

@@ -250,7 +250,7 @@ class NeuronPlugin:
         if self._has_named_host or not self._backend.allocator.is_open:
             return None
         self._has_named_host = True
-        return f"neuron: {describe_host(dataclasses.asdict(self._backend.host))}"
+        return f"neuron: {describe_host(self._backend.record_of(self._backend.host))}"
 
     def pytest_report_collectionfinish(self, config: pytest.Config) -> str | None:
         if config.option.verbose < 0:

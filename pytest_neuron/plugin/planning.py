@@ -147,7 +147,7 @@ class Plan:
             yield printable(_describe_step(self.requirements[group[0]], settings))
             yield from map(printable, _left_out_of(self.requirements[group[0]].server))
             for item in group:
-                yield printable(self._describe_test(item, settings.worker_cores))
+                yield printable(self._describe_test(item, settings))
         for item, why in self.skips.items():
             yield printable(f"skip {item.nodeid}: {why}")
         servers = sum(1 for group in groups if self.requirements[group[0]].server)
@@ -156,11 +156,12 @@ class Plan:
             f"{len(self.skips)} to skip, {count(len(items) - len(self.requirements), 'other test')}"
         )
 
-    def _describe_test(self, item: pytest.Item, worker_cores: int | None) -> str:
+    def _describe_test(self, item: pytest.Item, settings: Settings) -> str:
+        worker_cores = settings.worker_cores
         requirement = self.requirements[item]
         line = f"    {item.nodeid}"
         if requirement.server and requirement.own:
-            line += f" (and {requirement.own} more)"
+            line += f" (and {requirement.own.describe(settings.accelerator)} more)"
         # A bare marker takes whatever the worker has.
         is_bare = requirement.needs == [Need()]
         if worker_cores and not is_bare and self.widths[item] > worker_cores:
@@ -215,11 +216,12 @@ def _describe_step(requirement: Requirement, settings: Settings) -> str:
     spec = requirement.server
     if requirement.only_attaches and not isinstance(spec, Spec):
         return "attach to the servers that these launch, with no cores"
+    accelerator = settings.accelerator
     if spec is None and not requirement.own:
         return "lease what the fixtures ask of neuron_factory"
     if spec is None:
-        return f"lease {requirement.own}"
-    cores = name_needs(requirement.for_server) or "no cores"
+        return f"lease {name_needs(requirement.needs, accelerator)}"
+    cores = name_needs(requirement.for_server, accelerator) or f"no {accelerator.core}s"
     if not isinstance(spec, Spec):
         return f"start the server from fixture {spec} on {cores}"
     if spec.url:

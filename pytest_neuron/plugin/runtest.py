@@ -214,7 +214,9 @@ class RuntestHooks:
         try:
             yield
         except Unsuitable as why:
-            self.skip_for_hardware(f"needs Neuron: {name_needs(spec._needs())}; {why}")
+            accelerator = self._backend.settings.accelerator
+            needed = name_needs(spec._needs(), accelerator)
+            self.skip_for_hardware(f"needs {accelerator.title}: {needed}; {why}")
         finally:
             self.verdicts.use_servers(stack.supervisors[known:])
             self._progress.clear()

@@ -57,9 +57,10 @@ class WorkerCores:
             return
         most = self.most_workers()
         if workers > most:
+            cores = name_ids(self._settings.accelerator.core, host.cores)
             raise InputError(
                 f"--neuron-worker-cores={self._each} for {count(workers, 'worker')} doesn't fit: "
-                f"this run may use {name_ids('core', host.cores)}, enough for "
+                f"this run may use {cores}, enough for "
                 f"{count(most, 'worker')}. Lower it, or -n."
             )
 

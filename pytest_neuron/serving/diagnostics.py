@@ -122,7 +122,8 @@ class Diagnostics:
             # A server may leave cores idle, but not those that it was told to spread over.
             degree = flags.number(context.kind.asked().get("tensor_parallel")) or 1
             least_cores = min(degree, len(pinned))
-        self.history.add_once(Started(name_ids("core", pinned), least_cores))
+        accelerator = devices.accelerator
+        self.history.add_once(Started(name_ids(accelerator.core, pinned), least_cores, accelerator))
         self.history.add_once(Seen(context.portion.sighting))
 
     def take_last_readings(self) -> None:

@@ -115,6 +115,9 @@ def _with_live_facts(
     snapshot: FailureSnapshot, context: ServerContext, exit: Exit | None
 ) -> Diagnosis:
     diagnosis = snapshot.from_log
+    fault = context.portion.describe_fault()
+    if fault:
+        return _adding(diagnosis, f"the driver reports {fault}", "hardware-error")
     if exit and exit.out_of_memory:
         fact = "the engine reports that the kernel killed it for memory"
         return _adding(diagnosis, fact, "host-out-of-memory")
@@ -165,7 +168,9 @@ def _where(context: ServerContext) -> list[tuple[str, str]]:
     if launch.url:
         return [("url", launch.url), *launch.facts.items()]
     image = launch.image.name if launch.image else "none (a host process)"
-    return [("image", image), *launch.facts.items(), ("cores", format_ids(launch.devices.cores))]
+    devices = launch.devices
+    cores = (f"{devices.accelerator.core}s", format_ids(devices.cores))
+    return [("image", image), *launch.facts.items(), cores]
 
 
 def describe(

@@ -6,6 +6,7 @@ import enum
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from pytest_neuron.core.accelerators import NEURON, Accelerator
 from pytest_neuron.core.values import Constraints, Settlement, Sighting
 
 
@@ -23,10 +24,11 @@ class Wrong(enum.Enum):
 
 @dataclass(frozen=True)
 class Started:
-    """It was launched on these cores. It is not built for Neuron if `least_cores` is 0."""
+    """It was launched on these cores. It is not built for them if `least_cores` is 0."""
 
     cores: str
     least_cores: int
+    accelerator: Accelerator = NEURON
 
 
 @dataclass(frozen=True)

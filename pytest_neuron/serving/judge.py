@@ -139,11 +139,12 @@ def _use_of_cores(name: str, events: Sequence[ServerEvent]) -> Iterator[Fault]:
     taken = seen.sighting.cores_taken
     # One that never loaded may have ended before it came to its cores.
     if _last(Ready, events) and taken is not None and taken < started.least_cores:
-        text = f"{name} is a Neuron build, and did not take {started.cores}"
+        noun = started.accelerator.core
+        text = f"{name} is a {started.accelerator.build} build, and did not take {started.cores}"
         if taken:
-            text += f": it took {count(taken, 'core')}, and was asked for {started.least_cores}"
+            text += f": it took {count(taken, noun)}, and was asked for {started.least_cores}"
         else:
-            text += ", so it ran on the CPU. If it needs no cores, give its spec cores=0"
+            text += f", so it ran on the CPU. If it needs no {noun}s, give its spec cores=0"
         yield Fault(Wrong.OFF_CORES, text)
     if seen.sighting.strays:
         yield Fault(Wrong.STRAYS, f"{name} also took {seen.sighting.strays}, outside its lease")

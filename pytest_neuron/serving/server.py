@@ -412,7 +412,8 @@ class Server:
         if not self._status.is_running:
             raise AssertionError(f"{self._name} is not on {self._devices}: it has ended")
         placement = context.portion.observe(self._kind.access.workload, context.launch.pinned_cores)
-        where = f"on {self._devices}, and only there:\n{placement.explain()}"
+        evidence = placement.explain(self._devices.accelerator)
+        where = f"on {self._devices}, and only there:\n{evidence}"
         if placement.holds is None:
             raise NoEvidence(f"nothing shows whether {self._name} is {where}")
         if placement.on_its_cores.holds is False:

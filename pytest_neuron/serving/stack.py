@@ -164,8 +164,9 @@ class Stack:
             return NoPortion(allocation.new_tag(), holder, bool(spec.url), accelerator)
         need = spec._own_need()
         if self._has_running_guest():
+            needed = need.describe(allocation.devices.accelerator)
             raise InputError(
-                f"{spec} needs {need}, and a container has all of this test's "
+                f"{spec} needs {needed}, and a container has all of this test's "
                 f"{allocation.devices} in use; stop what runs there"
             )
         # A restart gets the same cores.

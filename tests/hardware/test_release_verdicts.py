@@ -8,9 +8,13 @@ from support.trees import make_tree
 
 from pytest_neuron import NoEvidence
 from pytest_neuron.core.values import Process, Release, SourceReading, worst
+from pytest_neuron.hardware.choice import hardware_at
 from pytest_neuron.hardware.inventory import Span
 from pytest_neuron.hardware.neuron.discovery import discover
+from pytest_neuron.hardware.neuron.judging import NeuronDriver
 from pytest_neuron.hardware.neuron.release import CoreMonitor
+from pytest_neuron.hardware.paths import HostPaths
+from pytest_neuron.leasing.host import LocalHost
 from pytest_neuron.leasing.portion import LocalPortion
 from pytest_neuron.serving.history import Wrong
 from pytest_neuron.serving.lease import assert_free
@@ -31,6 +35,9 @@ class ToldDriver:
 
     memory_is_per_core = True
     pids_are_ours = True
+    monitor = NeuronDriver.monitor
+    occupancy = NeuronDriver.occupancy
+    find_outsiders = NeuronDriver.find_outsiders
 
     def __init__(self, inventory):
         self.inventory = inventory
@@ -266,7 +273,9 @@ def test_each_wait_outlasts_a_late_source_that_then_says_held(driver):
 
 def portion_on(driver, slots, in_container=False, progress=lambda text: None):
     span = Span(driver.inventory, slots, 1)
-    return LocalPortion("tag", "a server", span, in_container, driver, {}, int, progress)
+    paths = HostPaths(driver.inventory.root, driver.inventory.root)
+    host = LocalHost(paths, hardware_at(paths), driver.inventory)
+    return LocalPortion("tag", "a server", span, in_container, driver, host, int, progress)
 
 
 class Running:

@@ -40,6 +40,8 @@ class Runs:
     def __init__(self, pytester, folder):
         self.pytester, self.folder, self.sim = pytester, folder, "trn1.32xlarge"
         self.mailbox = pytester.path
+        # For a host other than the simulated one.
+        self.host_flags = None
         self._children = []
 
     @property
@@ -48,7 +50,8 @@ class Runs:
 
     @property
     def flags(self):
-        return [f"--neuron-sim={self.sim}", f"--neuron-state-dir={self.folder / 'state'}"]
+        host = self.host_flags or [f"--neuron-sim={self.sim}"]
+        return [*host, f"--neuron-state-dir={self.folder / 'state'}"]
 
     def write(self, source, name="test_it"):
         return self.pytester.makepyfile(**{name: PRELUDE + textwrap.dedent(source)})

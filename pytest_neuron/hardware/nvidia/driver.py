@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterator
 from pytest_neuron.hardware.checks import FAIL, OK, WARN, Check, check_links, check_sources
 from pytest_neuron.hardware.inventory import Device, Inventory, Span
 from pytest_neuron.hardware.nvidia.occupancy import GpuOccupancy
-from pytest_neuron.hardware.nvidia.readings import Gpus, Reading
+from pytest_neuron.hardware.nvidia.readings import Gpus, Reading, faults_in
 from pytest_neuron.hardware.nvidia.release import GpuMonitor
 from pytest_neuron.hardware.paths import HostPaths
 from pytest_neuron.hardware.protocol import Taken
@@ -34,9 +34,9 @@ class NvidiaDriver(Gpus):
     def find_outsiders(self, slots: int, neighbours: int) -> Taken:
         """A GPU that can't be read counts as held: nothing would stop a second user."""
         readings = self.read(slots)
-        failed = [reading for reading in readings if reading.fault]
-        if failed:
-            faults = " and ".join(str(reading.fault) for reading in failed)
+        faults = faults_in(readings)
+        if faults:
+            failed = [reading for reading in readings if reading.fault]
             return Taken(_slots_of(failed), faults, failed=True)
         held = [reading for reading in readings if reading.is_busy or reading.has_error]
         holders = dict.fromkeys(map(_describe_holder, held))
@@ -61,8 +61,7 @@ class NvidiaDriver(Gpus):
         return trusted
 
     def fault_of(self, device: Device) -> str | None:
-        (reading,) = self.read(device.slots)
-        return reading.fault
+        return faults_in(self.read(device.slots))
 
     def listing(self, fresh: bool) -> str | None:
         if not fresh:

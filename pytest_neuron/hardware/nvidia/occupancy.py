@@ -47,7 +47,7 @@ class GpuOccupancy:
             self._strayed |= listed_on & ~self._span.slots
             on_own = [self._is_on(reading, listed_on, is_ours) for reading in own]
             off_others = [self._is_off(reading, listed_on) for reading in others]
-            self._note(on_own, [reading.fault for reading in own if reading.fault])
+            self._note(on_own, has_fault=any(reading.fault for reading in own))
         if not others:
             off_others = [Observation(True, "it can reach none")]
         return Placement(_all_of(on_own), _all_of(off_others))
@@ -88,17 +88,17 @@ class GpuOccupancy:
             return Observation(None, f"{gpu} is in use, and nothing says by whom")
         return Observation(None, reading.why_silent)
 
-    def _note(self, on_own: list[Observation], faults: list[str]) -> None:
+    def _note(self, on_own: list[Observation], has_fault: bool) -> None:
         """Keep the most that was seen, since some servers take a GPU only at the first request."""
         seen = self.sighting
         took_all = seen.took_its_cores
         taken = seen.cores_taken
         answers = [observation.holds for observation in on_own]
-        if None not in answers and not faults:
+        if None not in answers and not has_fault:
             took_all = took_all or all(answers)
             taken = max(taken or 0, answers.count(True))
         strays = self._span.inventory.name(self._strayed) if self._strayed else None
-        self.sighting = Sighting(took_all, taken, strays, " and ".join(faults) or None)
+        self.sighting = Sighting(took_all, taken, strays)
 
 
 def _is_idle(reading: Reading) -> bool:

@@ -52,6 +52,10 @@ class Reading:
         return "; ".join(f"{source}: {why}" for source, why in self.silent.items())
 
 
+def faults_in(readings: list[Reading]) -> str | None:
+    return " and ".join(reading.fault for reading in readings if reading.fault) or None
+
+
 class Gpus:
     """Reads the GPUs of one inventory."""
 

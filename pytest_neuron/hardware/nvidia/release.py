@@ -5,7 +5,7 @@ from __future__ import annotations
 from pytest_neuron.core.values import Release, SourceReading
 from pytest_neuron.hardware.inventory import Span
 from pytest_neuron.hardware.monitor import IsOurs, Monitor
-from pytest_neuron.hardware.nvidia.readings import Gpus, Reading
+from pytest_neuron.hardware.nvidia.readings import Gpus, Reading, faults_in
 
 
 class GpuMonitor(Monitor):
@@ -26,14 +26,17 @@ class GpuMonitor(Monitor):
         readings = self._gpus.read(self.span.slots)
         findings = (self._judge_pids(readings), _judge_memory(readings))
         holders = tuple(dict.fromkeys(one for each in readings for one in each.processes or ()))
-        fault = " and ".join(reading.fault for reading in readings if reading.fault)
+        fault = faults_in(readings)
         if fault or any(finding.held for finding in findings):
-            return Release("held", findings, holders, fault=fault or None)
+            return Release("held", findings, holders, fault=fault)
         if any(reading.has_error for reading in readings):
             return Release("unverified", findings, in_doubt=True)
         if any(finding.held is False for finding in findings):
             return Release("free", findings)
         return Release("unverified", findings)
+
+    def fault(self) -> str | None:
+        return faults_in(self._gpus.read(self.span.slots))
 
     def _judge_pids(self, readings: list[Reading]) -> SourceReading:
         listed = [

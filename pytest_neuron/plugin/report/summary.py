@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from pytest_neuron.core.records import Report, ServerRecord
+from pytest_neuron.core.records import HostRecord, Report, ServerRecord, accelerator_on
 from pytest_neuron.gate.report import TEMPORARY
 from pytest_neuron.gate.usage import shares
 from pytest_neuron.plugin.progress import clock
@@ -14,26 +13,31 @@ from pytest_neuron.util.files import aligned, printable, shorten
 from pytest_neuron.util.ranges import format_ids, name_ids
 
 _MOST_ROWS = 40
-_HEADINGS = ["server", "cores", "load", "batch asked", "selected", "cache", "release"]
+_LATER_HEADINGS = ["load", "batch asked", "selected", "cache", "release"]
 
 
-def name_type(host: Mapping[str, Any]) -> str:
+def name_type(host: HostRecord) -> str:
     if not host["instance_type"]:
-        return "no Neuron hardware"
+        return f"no {accelerator_on(host).title} hardware"
     if host["simulated"]:
         return f"SIMULATED {host['instance_type']}"
     return str(host["instance_type"])
 
 
-def describe_host(host: Mapping[str, Any]) -> str:
+def describe_host(host: HostRecord) -> str:
     if not host["instance_type"]:
         return name_type(host)
     if not (host["devices"] or host["driver_version"]):
         return f"{name_type(host)}, in {host['name']}"
-    return (
-        f"{name_type(host)}, driver {host['driver_version'] or 'unknown'}, "
-        f"{name_ids('device', host['devices'])}, {name_ids('core', host['cores'])}"
-    )
+    accelerator = accelerator_on(host)
+    facts = [
+        name_type(host),
+        f"driver {host['driver_version'] or 'unknown'}",
+        name_ids(accelerator.device, host["devices"]),
+        name_ids(accelerator.core, host["cores"]),
+    ]
+    # For GPUs the last two are the same.
+    return ", ".join(dict.fromkeys(facts))
 
 
 def write(terminal: Any, report: Report, remarks: list[str], path: Path | None) -> None:
@@ -60,6 +64,7 @@ def write(terminal: Any, report: Report, remarks: list[str], path: Path | None) 
 
 def _overview(report: Report, everything: bool) -> list[str]:
     has_several_hosts = len(report["hosts"]) > 1
+    noun = accelerator_on(*report["hosts"]).core
     lines = []
     for host in report["hosts"]:
         line = describe_host(host)
@@ -73,14 +78,15 @@ def _overview(report: Report, everything: bool) -> list[str]:
         reused = [server for server in servers[_MOST_ROWS:] if server["age_seconds"] is not None]
         shown = servers[:_MOST_ROWS] + reused
     if shown:
-        lines += aligned([_HEADINGS, *(_row(server, has_several_hosts) for server in shown)])
+        headings = ["server", f"{noun}s", *_LATER_HEADINGS]
+        lines += aligned([headings, *(_row(server, has_several_hosts) for server in shown)])
     if len(shown) < len(servers):
         lines.append(f"and {len(servers) - len(shown)} more; -v shows all")
 
     used = shares(report)
     if used:
         parts = ", ".join(f"{name} {share:.0%}" for name, share in used.shares.items())
-        lines.append(f"core time over {clock(used.seconds)}: {parts}")
+        lines.append(f"{noun} time over {clock(used.seconds)}: {parts}")
     return lines
 
 

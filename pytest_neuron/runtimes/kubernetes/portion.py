@@ -111,6 +111,9 @@ class PodPortion:
             )
         return Observation(True, grant.words.alone)
 
+    def describe_fault(self) -> None:
+        """The node's device plugin minds their health."""
+
     def list_devices(self, fresh: bool) -> None:
         """The tool is on the node, out of reach."""
 
