@@ -38,6 +38,7 @@ nav:
       - Gate an SDK upgrade: docs/guides/gate.md
       - From a red run to a bug report: docs/guides/triage.md
       - Check against a reference: docs/guides/references.md
+      - Test on NVIDIA GPUs: docs/guides/gpus.md
       - Write references on a GPU: docs/guides/gpu-references.md
       - Set up a runner: docs/guides/runner.md
       - Find a fault: docs/guides/troubleshooting.md

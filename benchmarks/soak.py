@@ -17,13 +17,16 @@ from pytest_neuron.leasing.ledger import Ledger
 
 
 class Soak:
-    def __init__(self, folder, seed, image):
+    def __init__(self, folder, seed, image, on_gpus):
+        instance = "p5.48xlarge" if on_gpus else "trn1.32xlarge"
+        self.family, self.width = ("nvidia", 8) if on_gpus else ("trn1", 16)
         self.folder, self.chance, self.image = folder, random.Random(seed), image
-        self.host = folder / "state/simulated-trn1.32xlarge"
+        self.host = folder / f"state/simulated-{instance}"
         self.kills, self.owners = collections.Counter(), set()
         self.env = environment() | {"TMPDIR": str(folder), "SOAK_NOTES": str(folder / "notes")}
         self.env |= {
-            "PYTEST_NEURON_SIM": "trn1.32xlarge",
+            "PYTEST_NEURON_SIM": instance,
+            "SOAK_FAMILY": self.family,
             "PYTEST_NEURON_STATE_DIR": str(folder / "state"),
         }
         shutil.copy(Path(__file__).with_name("soak_suite.py"), folder / "test_soak.py")
@@ -123,7 +126,8 @@ class Soak:
 
         self.ledger()
         (self.folder / "test_last.py").write_text(
-            "import pytest\n@pytest.mark.neuron(cores=16)\ndef test_all(): pass"
+            f"import pytest\n@pytest.mark.neuron(cores={self.width}, family={self.family!r})\n"
+            "def test_all(): pass"
         )
         command = [
             sys.executable,
@@ -154,7 +158,8 @@ class Soak:
                 n for note, n in self.notes().items() if note.startswith("failed")
             ),
             "orphans": len(containers) + len(servers) + len(locked_slots(self.host / "root")),
-            "lost cores": (state.leased | state.blocked).bit_count() or 16 * bool(last.returncode),
+            "lost cores": (state.leased | state.blocked).bit_count()
+            or self.width * bool(last.returncode),
         }
 
     def _is_server(self, pid):
@@ -169,6 +174,12 @@ def _group_of(pid):
         return os.getpgid(pid)
 
 
+def _image(images, on_gpus):
+    if on_gpus:
+        return images.for_gpus(images.imitation("upstream"))
+    return images.imitation("neuron")
+
+
 def main():
     from support.images import Images
 
@@ -179,10 +190,12 @@ def main():
     parser.add_argument(
         "--no-docker", action="store_true", help="otherwise one of the four uses it"
     )
+    parser.add_argument("--gpus", action="store_true", help="lease GPUs in the place of cores")
     options = parser.parse_args()
     engine = None if options.no_docker else engine_or_none()
     with scratch() as folder:
-        soak = Soak(folder, options.seed, engine and Images(engine.client).imitation("neuron"))
+        image = engine and _image(Images(engine.client), options.gpus)
+        soak = Soak(folder, options.seed, image, options.gpus)
         finished = soak.run(options.leases, options.kills)
         damage, notes = soak.damage(engine), soak.notes()
     print(

@@ -6,13 +6,11 @@ from support.images import CHECKOUT
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("docker", [False, True])
-def test_a_short_soak_loses_nothing(request, docker):
-    if docker:
+@pytest.mark.parametrize("flags", ["--no-docker", "", "--no-docker --gpus --leases=12 --kills=2"])
+def test_a_short_soak_loses_nothing(request, flags):
+    if "--no-docker" not in flags:
         request.getfixturevalue("images")
     command = [sys.executable, "-m", "benchmarks.soak", "--leases=30", "--kills=5"]
-    done = subprocess.run(
-        command + ["--no-docker"] * (not docker), cwd=CHECKOUT, capture_output=True, text=True
-    )
+    done = subprocess.run(command + flags.split(), cwd=CHECKOUT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "0 overlaps, 0 other failed starts, 0 orphans, 0 lost cores" in done.stdout
