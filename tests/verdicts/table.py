@@ -160,6 +160,11 @@ def _not(why, *columns):
     return dict.fromkeys(columns, DoesNotApply(why))
 
 
+def _on_gpus(column, **changes):
+    marker = {"family": "nvidia"} | changes.pop("marker", COLUMNS[column].marker)
+    return _but(column, host="p5.48xlarge", flavor="upstream", marker=marker, **changes)
+
+
 _MARKER = """
 @pytest.mark.neuron_server(SPEC)
 def test_it(neuron_server):
@@ -224,6 +229,15 @@ _WHEN_HOSTED = (
 _AS_ITS_ENDPOINT = _not(
     "its hardware is its endpoint's",
     *("real", "family", "lnc", "cores", "devices", "too_many_cores", "too_many_devices"),
+)
+_WITH_CONTAINED_GPUS = (
+    _not("neither the handing over of GPUs nor their evidence has a part in it", *COLUMNS)
+    | _not("it has no GPU but its own", "strays")
+    | _on_gpus("healthy")
+    | _on_gpus("off_its_cores", verdict=fails(r"did not take GPU \d\b"))
+    | _on_gpus("leaks_a_core", verdict=fails(r"release GPU \d\b"))
+    | _on_gpus("real")
+    | _on_gpus("too_many_cores", verdict=skips("64 GPUs"))
 )
 
 WAYS = {
@@ -315,6 +329,15 @@ WAYS = {
             "unverifiable_release",
             "evidence_turned_off",
         ),
+    ),
+    "gpus_in_docker": Way(
+        _LAUNCH,
+        "through_the_toolkit",
+        on_the_tests_lease=True,
+        unlike_the_rest=_WITH_CONTAINED_GPUS,
+    ),
+    "gpus_in_a_pod": Way(
+        _LAUNCH, "on_a_cluster", on_the_tests_lease=True, unlike_the_rest=_WITH_CONTAINED_GPUS
     ),
     "pod": Way(
         _LAUNCH,

@@ -35,8 +35,8 @@ FIXTURES = {
 LAUNCHER = {"__call__": ("launch",), "run": ("job",)}
 RUNTIMES = {
     "ProcessRuntime": ("launch",),
-    "DockerRuntime": ("docker",),
-    "KubernetesRuntime": ("pod", "pod_under_dra"),
+    "DockerRuntime": ("docker", "gpus_in_docker"),
+    "KubernetesRuntime": ("pod", "pod_under_dra", "gpus_in_a_pod"),
     "AttachRuntime": ("attached",),
     "MirrorRuntime": ("kept", "kept_by_an_earlier_run"),
     "SageMakerRuntime": ("endpoint", "inference_component"),

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from xml.etree import ElementTree
 
-from support import puppet
+from support import puppet, toolkit
 from support.cluster import NAMESPACE, WITH_NODES
 from support.images import PACKAGE, SYSTEM_PYTHON
 from support.keepers import stop_keepers
@@ -127,6 +127,7 @@ class Trial:
         self._fields = {"flavor": case.flavor}
         self._has_gone = _PROCESS_HAS_GONE
         self._flags = []
+        self._is_on_gpus = case.host.startswith("p5")
         (self._folder / "key").write_text(SECRET)
         getattr(self, way.place)()
 
@@ -180,12 +181,20 @@ class Trial:
         self._fields["image"] = self._image()
         self._has_gone = _CONTAINER_HAS_GONE
 
+    def through_the_toolkit(self):
+        self.in_docker()
+        engine, monkeypatch = map(self._request.getfixturevalue, ("engine", "monkeypatch"))
+        root = self._runs.folder / "state" / f"simulated-{self._case.host}" / "root"
+        self._env |= toolkit.install(root, engine, monkeypatch)
+
     def on_a_cluster(self):
         cluster = self._request.getfixturevalue("cluster")
         cluster.patch_node({"metadata": {"labels": {SIMULATED: "true"}}})
         if self._case.host == BLIND:
             cluster.set_driver("3.0.1.0")
         self._flags += cluster.flags(WITH_NODES)
+        if self._is_on_gpus:
+            self._flags.append("--neuron-accelerator=nvidia")
         self._fields["image"] = cluster.load(self._image())
         self._has_gone = _POD_HAS_GONE
 
@@ -201,6 +210,8 @@ class Trial:
     def _image(self):
         images = self._request.getfixturevalue("images")
         files = {"/usr/local/bin/vllm": f"#!{SYSTEM_PYTHON} -u\n{_PUPPET}"}
+        if self._is_on_gpus:
+            return images.for_gpus(images.derive(images.imitation("upstream"), files))
         return images.derive(images.imitation("nxdi"), files)
 
     # The run.
