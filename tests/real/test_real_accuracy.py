@@ -15,12 +15,17 @@ RECORDS_A_CHAT = "neuron_server.record_outputs(messages=['What is a compiler?'],
 @pytest.mark.timeout(1200)
 def test_rounding_passes_and_damage_fails(runs, images, real_servers):
     def record(changes, then, *flags):
-        runs.write(suite(images.real_vllm(real_servers), real_servers, changes, QUESTIONS, then))
+        image = images.for_gpus(images.real_vllm(real_servers))
+        runs.write(suite(image, real_servers, changes, QUESTIONS, then))
         result, report = runs.report("--neuron-runtime=docker", *flags)
         result.assert_outcomes(passed=1)
         return report
 
+    # The reference is written on a simulated GPU, and judges servers on simulated cores.
+    runs.sim = "p5.48xlarge"
     fp32 = record(HARMLESS["fp32"], f"{MATCHES}; {RECORDS_A_CHAT}", "--neuron-update-references")
+    assert "on NVIDIA GPUs" in (runs.pytester.path / "smol.json").read_text()
+    runs.sim = "trn1.32xlarge"
     base = record({}, MATCHES)
     skipped = record(DAMAGED["skipped-layer"], DOES_NOT_MATCH)
 

@@ -45,4 +45,4 @@ def image_with_tensorrt(images, servers, **env):
     sources = sorted((CHECKOUT / "ci/servers/tensorrt_stand_in").glob("*.py"))
     files = {f"/shim/{path.name}": path.read_text() for path in sources}
     env["DYN_GRACEFUL_SHUTDOWN_GRACE_PERIOD_SECS"] = "0"
-    return images.derive(image_of(images, servers), files, env)
+    return images.for_gpus(images.derive(image_of(images, servers), files, env))
