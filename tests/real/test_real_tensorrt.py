@@ -1,7 +1,9 @@
 """Real `dynamo.trtllm` over a stand-in engine, in containers on simulated GPUs."""
 
+import re
 import runpy
 import shutil
+from pathlib import Path
 
 import pytest
 from support import dynamo
@@ -48,6 +50,8 @@ def test_the_worker_s_type_error_is_named_and_its_ranks_give_the_gpus_back(run_e
     result, worker = run_example(STAND_IN_FAULT="no-draft-folder")
     assert result.ret == 1
     result.stdout.fnmatch_lines(["*LoadError: worker0: *", "*evidence: TypeError: *NoneType*"])
-    for rank in range(2):
-        assert f"rank {rank} has its GPU" in result.stdout.str()
+    log = Path(re.search(r"log: +(\S+)", result.stdout.str())[1]).read_text()
+    # Both ranks held a GPU when their parent died, and had warned of something harmless.
+    assert log.count("has its GPU") == 2
+    assert "incompatible" in log
     assert "incompatible" not in worker["diagnosis"]["evidence"]
