@@ -61,7 +61,7 @@ def test_a_driver_that_fails_is_an_error_only_where_there_are_gpus(root, monkeyp
 
 def test_the_want_of_the_extra_is_named(root, monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
-    with pytest.raises(DriverError, match=r"pytest-neuron\[nvidia\]"):
+    with pytest.raises(DriverError, match="pip install nvidia-ml-py"):
         hardware_in(root).discover({}, True)
 
 

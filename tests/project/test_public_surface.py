@@ -28,8 +28,8 @@ def test_names():
     assert set(options.MARKERS) == {"neuron", "neuron_server"}
     fixtures = "host lease server launch factory container check"
     assert {f"neuron_{name}" for name in fixtures.split()} == options.FIXTURES
-    flags = """accelerator devices cores require sim runtime kube_context kube_namespace kube_template
-        image attach keep keep_idle reorder worker_cores lease_timeout
+    flags = """accelerator devices cores require sim runtime kube_context kube_namespace
+        kube_template image attach keep keep_idle reorder worker_cores lease_timeout
         load_timeout release_timeout progress live_logs cache_dir log_dir report
         update_references plan root state_dir ignore_evidence"""
     assert list(options.OPTIONS) == flags.split()

@@ -28,7 +28,7 @@ def open_nvml(paths: HostPaths) -> Child:
         return Child(script, [str(paths.ioctl)], paths.variables, _TIME_TO_ANSWER)
     bindings = importlib.util.find_spec("pynvml")
     if bindings is None or bindings.origin is None or bindings.submodule_search_locations:
-        way_out = "Run `pip install 'pytest-neuron[nvidia]'`."
+        way_out = "Run `pip install nvidia-ml-py`."
         raise BrokenDriver("GPUs are read through nvidia-ml-py, which is not installed", way_out)
     return Child(script, [bindings.origin], timeout=_TIME_TO_ANSWER)
 
