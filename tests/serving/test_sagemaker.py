@@ -141,6 +141,18 @@ def test_only_an_invocation_shows_a_load(sagemaker, attach, harness):
         attach(TorchServe(model, url=URL)).assert_loaded(json=[1])
 
 
+def test_only_the_container_can_refuse_a_request(sagemaker, attach):
+    sagemaker.log(BANNER + load())
+    server = attach(SPEC)
+    too_large = ("ValidationError", "Request has oversized body")
+    silent = ("ModelError", "Your invocation timed out", 424)
+    broken = ("ModelStreamError", "The stream was broken")
+    sagemaker.refusals["InvokeEndpoint"] = iter([too_large, silent, broken])
+    with pytest.raises(NoEvidence, match=r"did not reach the server.*oversized body"):
+        server.post("/invocations", json=[1])
+    assert [server.post("/invocations", json=[1]).status_code for _ in range(2)] == [424, 424]
+
+
 def test_what_is_missing_is_named(attach, monkeypatch):
     with pytest.raises(LoadError, match=r'(?s)us-west-2.*Could not find endpoint "typo"'):
         attach(TorchServe("model", url="sagemaker://typo"))

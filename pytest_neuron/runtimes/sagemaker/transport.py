@@ -26,6 +26,7 @@ __tracebackhide__ = hide_expected
 
 # SageMaker gives a container 60 s, and then answers by itself.
 _LONGEST_INVOCATION = 70.0
+_FROM_THE_CONTAINER = ("ModelError", "ModelStreamError")
 _NOT_RETRIED = ". A timed request is not retried, since the pause would count as latency"
 
 
@@ -149,7 +150,7 @@ class InvocationAdapter(requests.adapters.HTTPAdapter):
     def _response_to(self, error: BotoCoreError | ClientError) -> urllib3.HTTPResponse:
         """The container's own error, or SageMaker's failure to get an answer from it."""
         # As a status, these would pass for the server's refusal of a bad request.
-        if clients.was_not_let_in(error) or clients.code_of(error) == "AccessDeniedException":
+        if clients.was_not_let_in(error) or _is_sagemakers_refusal(error):
             why = clients.explain(error)
             note = _NOT_RETRIED if self._is_timed else ""
             raise NoEvidence(f"the request did not reach the server: {why}{note}") from None
@@ -161,9 +162,16 @@ class InvocationAdapter(requests.adapters.HTTPAdapter):
         status = error.response.get("OriginalStatusCode") or 0
         text = error.response.get("OriginalMessage", "")
         if status < HTTPStatus.MULTIPLE_CHOICES:
-            status = clients.status_of(error)
+            status = max(clients.status_of(error), HTTPStatus.FAILED_DEPENDENCY)
             text = str(error)
         return _response(status, io.BytesIO(text.encode()), {})
+
+
+def _is_sagemakers_refusal(error: Exception) -> bool:
+    """Such as of a body that is too large, a missing right, or an endpoint that has gone."""
+    if not isinstance(error, ClientError) or clients.code_of(error) in _FROM_THE_CONTAINER:
+        return False
+    return clients.status_of(error) < HTTPStatus.INTERNAL_SERVER_ERROR
 
 
 def _asks_for_a_stream(body: object) -> bool:
