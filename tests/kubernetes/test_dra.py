@@ -6,7 +6,7 @@ from support.waiting import eventually
 
 from pytest_neuron import VLLM, HTTPServer, LoadError
 from pytest_neuron.cli.cluster import check_cluster
-from pytest_neuron.runtimes.kubernetes import pending
+from pytest_neuron.runtimes.kubernetes import pending, quota
 from pytest_neuron.runtimes.kubernetes.manifest import PodManifest
 from pytest_neuron.runtimes.kubernetes.mechanisms import DRA, Request
 
@@ -56,25 +56,32 @@ def test_devices_come_connected_around_a_neighbour_and_a_leak_is_seen_beside_ano
 
 
 @pytest.mark.cluster(dra=SMALL)
-def test_a_claim_waits_for_a_quota_that_it_can_fit_and_the_drivers_refusal_is_named(
+@pytest.mark.usefixtures("_no_probes")
+def test_a_claim_waits_for_a_quota_unless_in_vain_and_the_drivers_refusal_is_named(
     cluster, on_cluster, monkeypatch, request
 ):
     monkeypatch.setattr(pending, "TIME_FOR_AN_AUTOSCALER", 1)
     monkeypatch.setattr(pending, "TIME_FOR_A_DRIVER", 0)
     monkeypatch.setattr(pending, "_FIRST_LOOK_AT_EVENTS", 0.5)
-    cluster.plant("refuse")
+    monkeypatch.setattr(quota, "TIME_TO_MAKE_ROOM", 0)
     admin = cluster.admin
-    quota = {"metadata": {"name": "devices"}, "spec": {"hard": {DEVICE_QUOTA: "1"}}}
-    admin.call("POST", admin.path("resourcequotas"), quota)
+    rule = {"metadata": {"name": "devices"}, "spec": {"hard": {DEVICE_QUOTA: "1"}}}
+    admin.call("POST", admin.path("resourcequotas"), rule)
     request.addfinalizer(lambda: admin.call("DELETE", admin.path("resourcequotas")))
     eventually(lambda: admin.call("GET", admin.path("resourcequotas", "devices"))["status"])
 
+    holder = on_cluster(WITH_NODES)
+    holder.launch(idle(cluster, cores=1), wait=False)
+    eventually(lambda: holder.allocator.cluster.grants)
+    cluster.plant("refuse")
     harness = on_cluster(WITH_NODES)
-    eventually(take(harness, cluster, 0))
+    beside_its_own = holder.launch(idle(cluster, cores=1), wait=False)
     too_wide = on_cluster(WITH_NODES).launch(idle(cluster, devices=2), wait=False)
     server = harness.launch(idle(cluster, cores=1), wait=False)
     with pytest.raises(LoadError, match=r"(?s)quota-exceeded.*can never fit"):
         too_wide.assert_loaded()
+    with pytest.raises(LoadError, match=r"(?s)quota-exceeded.*beside this worker's own"):
+        beside_its_own.assert_loaded()
     eventually(lambda: "exceeded quota" in str(harness.supervisor.status.workload.pending(0)))
     admin.call("DELETE", admin.path("resourcequotas"))
     with pytest.raises(LoadError, match=r"(?s)admission-refused.*stand-in was told to refuse"):

@@ -1,5 +1,7 @@
 """Pods get whole GPUs, and their release passes only on what nvidia-smi shows."""
 
+from types import SimpleNamespace
+
 import pytest
 from support.cluster import WITH_NODES
 
@@ -10,7 +12,10 @@ from pytest_neuron.core.values import Need
 from pytest_neuron.errors import EngineError, InputError, Unsuitable
 from pytest_neuron.runtimes.kubernetes.connection import Output
 from pytest_neuron.runtimes.kubernetes.drivers.nvidia import NvidiaDriver
+from pytest_neuron.runtimes.kubernetes.gpu_nodes import GpuNodes
 from pytest_neuron.runtimes.kubernetes.mechanisms import Request
+from pytest_neuron.runtimes.kubernetes.release import ReleaseCheck
+from pytest_neuron.runtimes.kubernetes.share import Share
 
 GPUS = "nvidia.com/gpu"
 SHARING = "nvidia.com/gpu.sharing-strategy"
@@ -100,6 +105,12 @@ def test_a_server_s_gpus_must_be_on_one_node(with_nodes):
         harness.allocator.cluster.nodes.choose([Need(5)])
 
 
+def test_a_cordoned_node_s_gpus_are_shared_out_only_as_a_last_resort(with_nodes):
+    cordoned = node("cordoned", 4) | {"spec": {"unschedulable": True}}
+    nodes = with_nodes(node("in service", 2), cordoned).allocator.cluster.nodes
+    assert [nodes.choose([Need(gpus)]).cores for gpus in (2, 3)] == [2, 6]
+
+
 def report(used="1 MiB", minor=5, reserved="<reserved>480 MiB</reserved>", mig="N/A"):
     return (
         f"<nvidia_smi_log><gpu><minor_number>{minor}</minor_number>"
@@ -138,6 +149,24 @@ def test_a_pod_that_sees_a_neighbour_s_gpu_does_not_go_on():
     assert DRIVER.fault_in(grant, Request(2, of_devices=True)) is None
     assert "1 GPU and was given 2" in str(DRIVER.fault_in(grant, Request(1, of_devices=True)))
     assert DRIVER.read_grant("grant gpu=0\n", "node") is None
+
+
+def test_nor_is_that_gpu_s_memory_taken_for_a_leak():
+    grant = DRIVER.read_grant("grant gpu=0\ngrant gpu=1\ngrant end=\n", "node")
+    cluster = SimpleNamespace(
+        driver=DRIVER,
+        grant_of=lambda _: grant,
+        marks=lambda *_: {0: False, 1: True},
+        trusts_marks=bool,
+        live_servers=lambda _: (),
+        remove=lambda *_: None,
+    )
+    share = Share.of(Need(1), GpuNodes(None).choose([]), "a test")
+    check = ReleaseCheck(cluster, "it", share, grant, bool)
+    check._start_probe = lambda _: "probe"
+    release = check.run(0)
+    assert release.verdict == "unverified"
+    assert "asked for 1 GPU and was given 2" in release.explain()
 
 
 @pytest.mark.slow

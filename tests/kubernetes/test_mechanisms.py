@@ -228,6 +228,7 @@ class Torus:
     def as_cluster(self):
         return SimpleNamespace(
             grant_of=lambda probe: probe,
+            driver=SimpleNamespace(fault_in=lambda *_: None),
             marks=self.marks,
             trusts_marks=bool,
             live_servers=lambda _: (),

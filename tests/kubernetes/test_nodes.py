@@ -135,25 +135,39 @@ def test_a_pod_without_cores_prefers_the_nodes_that_will_need_its_image(on_api):
     assert "inf2.xlarge" in preferred[0]["preference"]["matchExpressions"][0]["values"]
 
 
-def test_a_node_whose_driver_refuses_the_default_image_is_named(api, with_nodes, monkeypatch):
-    def crashed(pod):
-        facts = ("visible=0,1", "lnc=", "driver=2.29.0.0", "device=0 0 2", "end=")
-        told = "".join(f"grant {fact}\n" for fact in facts)
+@pytest.fixture
+def crashing_on(api, with_nodes, monkeypatch):
+    """Makes a harness for one node, whose pods show these facts and end at once."""
+
+    def make(only_node, *facts):
+        told = "".join(f"grant {fact}\n" for fact in (*facts, "end="))
         ended = {"exitCode": 1, "containerID": "it", "message": told}
         status = {"containerStatuses": [{"name": "main", "state": {"terminated": ended}}]}
-        return pod | {"status": status}
+        monkeypatch.setattr(runtime, "look_into", lambda *_: Contents("id"))
+        api.script |= {
+            "POST jobs": [{"metadata": {"uid": "1"}}],
+            "POST secrets": [{}],
+            "GET pods": [{"items": [], "metadata": {"resourceVersion": "1"}}],
+            "WATCH": [SILENCE],
+            "POST pods": [lambda pod: pod | {"status": status}],
+            "DELETE": [refusal(403)],
+            "GET log": ["ERROR NRT:nrt_init failed"],
+        }
+        harness = with_nodes(only_node)
+        monkeypatch.setattr(harness.allocator.cluster, "remove_or_raise", lambda *_: None)
+        return harness
 
-    monkeypatch.setattr(runtime, "look_into", lambda *_: Contents("id"))
-    api.script |= {
-        "POST jobs": [{"metadata": {"uid": "1"}}],
-        "POST secrets": [{}],
-        "GET pods": [{"items": [], "metadata": {"resourceVersion": "1"}}],
-        "WATCH": [SILENCE],
-        "POST pods": [crashed],
-        "DELETE": [refusal(403)],
-        "GET log": ["ERROR NRT:nrt_init failed"],
-    }
-    harness = with_nodes(node("inf2.xlarge", 1, 2))
-    monkeypatch.setattr(harness.allocator.cluster, "remove_or_raise", lambda *_: None)
+    return make
+
+
+def test_a_node_whose_driver_refuses_the_default_image_is_named(crashing_on):
+    facts = ("visible=0,1", "lnc=", "driver=2.29.0.0", "device=0 0 2")
+    harness = crashing_on(node("inf2.xlarge", 1, 2), *facts)
     with pytest.raises(LoadError, match=r"driver 2\.29\.0\.0 and the server has runtime 2\.30"):
         harness.launch(VLLM("org/model", flavor="nxdi", cores=2, sequence_length=64))
+
+
+def test_an_image_or_a_template_cannot_change_the_core_size_either(crashing_on):
+    harness = crashing_on(node("trn2.3xlarge", 1, 4), "visible=2", "lnc=1", "device=0 0 8")
+    with pytest.raises(LoadError, match=r"(?s)size 1, and .* size 2.*NEURON_LOGICAL_NC_CONFIG"):
+        harness.launch(server(cores=1))

@@ -11,12 +11,17 @@ from support.waiting import eventually
 
 from pytest_neuron import VLLM, Group, HTTPServer, LoadError
 from pytest_neuron.core.readiness import Failure
+from pytest_neuron.core.values import Need
+from pytest_neuron.runtimes.kubernetes import anchor, pending, quota, release, retries, workload
 from pytest_neuron.runtimes.kubernetes import cluster as cluster_module
 from pytest_neuron.runtimes.kubernetes import connection as connection_module
 from pytest_neuron.runtimes.kubernetes import forward as forward_module
-from pytest_neuron.runtimes.kubernetes import pending, quota, retries, workload
 from pytest_neuron.runtimes.kubernetes.connection import ClusterError, Connection
 from pytest_neuron.runtimes.kubernetes.forward import Forward
+from pytest_neuron.runtimes.kubernetes.grant import Device, Grant
+from pytest_neuron.runtimes.kubernetes.mechanisms import DRA
+from pytest_neuron.runtimes.kubernetes.pool import Pool
+from pytest_neuron.runtimes.kubernetes.share import Share
 from pytest_neuron.runtimes.kubernetes.watch import PodState, Watch
 
 THROTTLED = refusal(429, "Too many requests, please try again later.")
@@ -31,7 +36,8 @@ PASSING = {
     "conflict": refusal(409, "the object has been modified; please apply your changes"),
 }
 SUCCESS = b'\3{"status": "Success"}'
-NO_PODS = {"items": [], "metadata": {"resourceVersion": "1"}}
+VERSION = {"resourceVersion": "1"}
+NO_PODS = {"items": [], "metadata": VERSION}
 SERVER = HTTPServer("serve {port}", image="registry.example/server:1", cores=1)
 
 
@@ -252,9 +258,9 @@ def test_expired_credentials_are_no_leak_and_the_pod_goes_after_them(one_pod, on
     harness.launch(SERVER, wait=False)
     eventually(lambda: harness.allocator.cluster.grants)
     monkeypatch.setattr(cluster_module, "LITTLE_PATIENCE", 0.01)
-    release = harness.supervisor.stop()
-    assert release.verdict == "unverified"
-    assert "Renew the context's credentials" in release.explain()
+    stopped = harness.supervisor.stop()
+    assert stopped.verdict == "unverified"
+    assert "Renew the context's credentials" in stopped.explain()
     deleted = []
     one_pod.script["DELETE"] = [lambda _: deleted.append(True) or {}]
     eventually(lambda: deleted)
@@ -266,9 +272,39 @@ def test_nor_are_they_a_leak_of_a_member_that_never_ran(admitting, on_api, monke
     harness = on_api()
     harness.launch(Group({"a": SERVER}), wait=False)
     eventually(lambda: harness.allocator.cluster.watch.states())
-    release = harness.supervisor.stop()
-    assert release.verdict == "unverified"
-    assert "Renew the context's credentials" in release.explain()
+    stopped = harness.supervisor.stop()
+    assert stopped.verdict == "unverified"
+    assert "Renew the context's credentials" in stopped.explain()
+
+
+@pytest.mark.parametrize(
+    ("credit", "cause", "words"),
+    [(3600, "evicted", "not by the plugin"), (0, "cluster-unavailable", "Renew the context's")],
+)
+def test_a_pod_that_went_for_want_of_heartbeats_is_not_called_evicted(
+    one_pod, on_api, monkeypatch, credit, cause, words
+):
+    monkeypatch.setattr(retries, "LITTLE_PATIENCE", 0)
+    monkeypatch.setattr(anchor, "_ROUNDING", anchor.CREDIT - credit)
+    one_pod.script |= {"PATCH": [refusal(401, "Unauthorized")], "GET log": [refusal(404)]}
+    harness = on_api(release_timeout=0)
+    server = harness.launch(HTTPServer("serve {port}", image="it", cores=0), wait=False)
+    cluster = harness.allocator.cluster
+    cluster.anchor.reference()  # a heartbeat, if one is overdue
+    (state,) = cluster.watch.states()
+    cluster.watch._take("DELETED", state.pod | {"metadata": state.pod["metadata"] | VERSION})
+    with pytest.raises(LoadError, match=words) as caught:
+        server.assert_loaded()
+    assert caught.value.diagnosis.cause == cause
+
+
+def test_no_pod_is_given_to_an_owner_that_has_lapsed(admitting, on_api, monkeypatch):
+    owner = on_api().allocator.cluster.anchor
+    first = owner.reference()
+    monkeypatch.setattr(anchor, "_ROUNDING", anchor.CREDIT)
+    admitting.script["PATCH"] = [{}, refusal(404)]
+    assert owner.reference() == first
+    assert owner.reference()["name"] != first["name"]
 
 
 @pytest.mark.slow
@@ -343,6 +379,19 @@ def test_a_pod_that_cannot_be_watched_is_not_called_unschedulable(monkeypatch):
     with pytest.raises(Failure) as caught:
         wait.judge(state)
     assert caught.value.cause == "cluster-unavailable"
+
+
+def test_a_probe_whose_claim_is_held_back_says_so(admitting, on_api, monkeypatch):
+    monkeypatch.setattr(pending, "TIME_FOR_AN_AUTOSCALER", 0)
+    monkeypatch.setattr(release, "_TIME_TO_START", 0)
+    event = {"reason": "FailedResourceClaimCreation", "message": "exceeded quota: devices"}
+    admitting.script["GET events"] = [{"items": [event]}]
+    share = Share.of(Need(devices=1), Pool("inf2", mechanism=DRA), "a test")
+    grant = Grant("node", (Device(0, 0, 2),), 1, (0, 1), False, None)
+    cluster = on_api().allocator.cluster
+    monkeypatch.setattr(cluster, "remove", lambda *_: None)
+    check = release.ReleaseCheck(cluster, "it", share, grant, bool)
+    assert "exceeded quota: devices" in check.run(0).explain()
 
 
 def test_a_pod_that_waits_for_a_quota_is_not_made_after_its_stop(admitting, on_api, monkeypatch):

@@ -5,7 +5,7 @@ from decimal import Decimal
 
 import pytest
 
-from pytest_neuron.runtimes.kubernetes.quota import in_the_way_of
+from pytest_neuron.runtimes.kubernetes.quota import in_the_way_of, is_held_back
 from pytest_neuron.runtimes.kubernetes.room import folder_of
 from pytest_neuron.runtimes.kubernetes.waiters import Waiter, Waiters
 from pytest_neuron.runtimes.kubernetes.watch import ROLE_LABEL, SERVER, PodState
@@ -41,6 +41,16 @@ A, B = waiter("a", 1), waiter("b", 2)
 )
 def test_who_gives_up(waiters, pods, gives_up):
     assert [one.process for one in waiters if in_the_way_of(one, waiters, pods)] == gives_up
+
+
+@pytest.mark.parametrize("is_made", [False, True])
+def test_a_claim_counts_once_it_is_made(is_made):
+    claimant = pod("a")
+    claimant.pod["spec"] = {"resourceClaims": [{}]}
+    claimant.status["resourceClaimStatuses"] = [{}] * is_made
+    second = Waiter("second", "a", 1, {"count/resourceclaims.resource.k8s.io": Decimal(0)})
+    assert bool(in_the_way_of(second, [second], [claimant])) == is_made
+    assert is_held_back(claimant) != is_made
 
 
 @pytest.mark.usefixtures("short_tmp")

@@ -35,7 +35,7 @@ from pytest_neuron.runtimes.kubernetes.room import Room
 from pytest_neuron.runtimes.kubernetes.template import Template
 from pytest_neuron.runtimes.kubernetes.watch import PodState
 from pytest_neuron.serving.reuse import fingerprint_of
-from pytest_neuron.util.redaction import Redactor, SecretText
+from pytest_neuron.util.redaction import Redactor, SecretText, redact
 
 FLAGS = ("--neuron-runtime=kubernetes", "--neuron-kube-context=it", "--neuron-kube-namespace=tests")
 MIXED = [
@@ -312,6 +312,16 @@ def test_a_short_secret_with_a_plain_name_is_not_in_the_pods_spec(prepare):
     manifest = prepare(HTTPServer("serve {port}", image="it", cores=1, env=env))
     (variable,) = [one for one in manifest.container["env"] if one["name"] == "PIN"]
     assert manifest.secret[variable["valueFrom"]["secretKeyRef"]["key"]] == b"4711"
+
+
+def test_the_templates_secrets_are_masked(prepare, template):
+    fetch = {"name": "fetch", "args": ["--token", "of-the-init-container"]}
+    env = [{"name": "DB_PASSWORD", "value": "of-the-server"}, {"name": "A", "value": "no-secret"}]
+    path = template({"env": env}, initContainers=[fetch])
+    manifest = prepare(HTTPServer("serve {port}", image="it", cores=1), kube_template=path)
+    shown = redact(yaml.safe_dump(manifest.pod))
+    assert "no-secret" in shown
+    assert "of-the-" not in shown
 
 
 def test_the_plugins_own_pods_state_little_of_each_amount(prepare, template):

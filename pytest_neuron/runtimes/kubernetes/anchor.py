@@ -11,6 +11,7 @@ import logging
 import os
 import threading
 import time
+from dataclasses import dataclass
 from http import HTTPStatus
 
 from pytest_neuron.runtimes.kubernetes.connection import ClusterError, Connection, Object
@@ -20,12 +21,31 @@ from pytest_neuron.runtimes.kubernetes.template import Template
 # How long the Job outlasts a heartbeat. Its pods' grace of 30 s comes on top.
 CREDIT = 90
 _BEATS_IN_A_CREDIT = 6
+# The cluster counts whole seconds.
+_ROUNDING = 2
 _TO_SUIT_A_POLICY = (
     "That Job runs nothing, and copies --neuron-kube-template. Make the template suit the "
     "cluster, and give it an allowed image."
 )
 
 logger = logging.getLogger(__name__)
+
+
+@dataclass
+class _Job:
+    """Times are the wall clock's, which goes on while this machine sleeps."""
+
+    name: str
+    began: float
+    renewed_at: float
+    uid: str = ""
+    is_gone: bool = False
+    # What has stopped the heartbeats since it was renewed.
+    obstacle: ClusterError | None = None
+
+    @property
+    def has_lapsed(self) -> bool:
+        return time.time() - self.renewed_at > CREDIT - _ROUNDING
 
 
 class Anchor:
@@ -39,7 +59,8 @@ class Anchor:
         self._labels = labels
         self._lock = threading.Lock()
         self._closed = threading.Event()
-        self._owner: Object | None = None
+        # The last is the one in use.
+        self._jobs: list[_Job] = []
 
     @property
     def image(self) -> str:
@@ -51,15 +72,31 @@ class Anchor:
         with self._lock:
             if self._closed.is_set():
                 raise ClusterError("the run is ending")
-            if self._owner is None:
-                self._owner = self._create()
-            return self._owner
+            if not self._has_a_job():
+                self._jobs.append(self._create())
+            job = self._jobs[-1]
+            return {"apiVersion": "batch/v1", "kind": "Job", "name": job.name, "uid": job.uid}
 
-    def _create(self) -> Object:
-        began = time.time()
-        name = f"pytest-neuron-{os.urandom(6).hex()}"
-        job = {
-            "metadata": {"name": name, "labels": self._labels},
+    def _has_a_job(self) -> bool:
+        if not self._jobs:
+            return False
+        job = self._jobs[-1]
+        if job.has_lapsed and not job.is_gone:
+            self._renew(job)
+        return not job.is_gone
+
+    def lapse_of(self, uid: str) -> ClusterError | None:
+        """Why this Job got no heartbeat in time, if it did not."""
+        for job in self._jobs:
+            if job.uid == uid and job.has_lapsed:
+                return job.obstacle or ClusterError("this machine slept, or its process was paused")
+        return None
+
+    def _create(self) -> _Job:
+        now = time.time()
+        job = _Job(f"pytest-neuron-{os.urandom(6).hex()}", began=now, renewed_at=now)
+        body = {
+            "metadata": {"name": job.name, "labels": self._labels},
             "spec": {
                 "parallelism": 0,
                 "completions": 1,
@@ -69,14 +106,14 @@ class Anchor:
             },
         }
         try:
-            made = self._connection.create("jobs", job) or self._extend(name, began)
+            made = self._connection.create("jobs", body) or self._extend(job)
         except ClusterError as error:
             if error.way_out or error.is_passing:
                 raise
             raise ClusterError(error.problem, _TO_SUIT_A_POLICY, error.status) from None
-        threading.Thread(target=self._beat, args=(name, began), daemon=True).start()
-        uid = made["metadata"]["uid"]
-        return {"apiVersion": "batch/v1", "kind": "Job", "name": name, "uid": uid}
+        job.uid = made["metadata"]["uid"]
+        threading.Thread(target=self._beat, args=(job,), daemon=True).start()
+        return job
 
     def _pod_that_never_runs(self) -> Object:
         pod = self._template.pod()
@@ -84,30 +121,37 @@ class Anchor:
         pod["spec"]["containers"][0]["image"] = self.image
         return {"metadata": pod["metadata"], "spec": pod["spec"]}
 
-    def _extend(self, name: str, began: float) -> Object:
+    def _extend(self, job: _Job) -> Object:
         """Move the deadline, and return the Job."""
-        change = {"spec": {"activeDeadlineSeconds": round(time.time() - began) + CREDIT}}
-        path = self._connection.path("jobs", name)
-        return self._connection.call("PATCH", path, change, CREDIT / _BEATS_IN_A_CREDIT)
+        now = time.time()
+        change = {"spec": {"activeDeadlineSeconds": round(now - job.began) + CREDIT}}
+        path = self._connection.path("jobs", job.name)
+        extended = self._connection.call("PATCH", path, change, CREDIT / _BEATS_IN_A_CREDIT)
+        job.renewed_at = now
+        job.obstacle = None
+        return extended
 
-    def _beat(self, name: str, began: float) -> None:
-        while not self._closed.wait(CREDIT / _BEATS_IN_A_CREDIT):
-            try:
-                self._extend(name, began)
-            except ClusterError as error:
-                logger.warning("the run's heartbeat failed: %s", error)
-                if error.status == HTTPStatus.NOT_FOUND:
-                    # This machine slept, or was cut off. Later pods get a new owner.
-                    self._owner = None
-                    return
+    def _renew(self, job: _Job) -> None:
+        try:
+            self._extend(job)
+        except ClusterError as error:
+            logger.warning("the run's heartbeat failed: %s", error)
+            if error.status == HTTPStatus.NOT_FOUND:
+                job.is_gone = True
+            else:
+                job.obstacle = error
+
+    def _beat(self, job: _Job) -> None:
+        while not (job.is_gone or self._closed.wait(CREDIT / _BEATS_IN_A_CREDIT)):
+            self._renew(job)
 
     def close(self) -> None:
         with self._lock:
             self._closed.set()
-            owner = self._owner
-            self._owner = None
-        if owner:
-            path = self._connection.path("jobs", owner["name"])
+            jobs = [job for job in self._jobs if not job.is_gone]
+        for job in jobs:
+            job.is_gone = True
+            path = self._connection.path("jobs", job.name)
             # If this fails, the deadline does the same.
             with contextlib.suppress(ClusterError):
                 self._connection.call(

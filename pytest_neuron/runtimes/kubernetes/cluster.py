@@ -11,13 +11,15 @@ import threading
 from collections.abc import Iterator, Sequence
 from http import HTTPStatus
 
+from pytest_neuron.core.runtime import Exit
 from pytest_neuron.errors import EngineError
-from pytest_neuron.runtimes.kubernetes import scripts
+from pytest_neuron.runtimes.kubernetes import scripts, troubles
 from pytest_neuron.runtimes.kubernetes.anchor import Anchor
 from pytest_neuron.runtimes.kubernetes.connection import ClusterError, Connection, Object, Output
+from pytest_neuron.runtimes.kubernetes.deadlock import process_of
 from pytest_neuron.runtimes.kubernetes.drivers.base import Driver
 from pytest_neuron.runtimes.kubernetes.grant import Grant
-from pytest_neuron.runtimes.kubernetes.quota import Turn, is_out_of_range, is_over_quota
+from pytest_neuron.runtimes.kubernetes.quota import Hope, Turn, is_out_of_range, is_over_quota
 from pytest_neuron.runtimes.kubernetes.retries import LITTLE_PATIENCE
 from pytest_neuron.runtimes.kubernetes.template import Template
 from pytest_neuron.runtimes.kubernetes.waiters import Waiters
@@ -92,6 +94,10 @@ class Cluster:
                 self.discard(name)
             raise
 
+    def hope(self) -> Hope:
+        """For a pod whose claim a quota may hold back."""
+        return Hope(self.watch, self._waiters)
+
     def _offer(self, pod: Object, patience: float | None = None) -> None:
         made = self.connection.create("pods", self._as_ours(pod), patience)
         if made:
@@ -155,6 +161,10 @@ class Cluster:
                     raise state.outage
                 return f"the cluster did not remove pod {pod} (it is still on {state.node})"
         return None
+
+    def exit_of(self, state: PodState, is_our_doing: bool = False) -> Exit:
+        """How a pod ended. `is_our_doing` says that the plugin stopped it."""
+        return troubles.exit_of(state, is_our_doing, self.anchor.lapse_of(process_of(state)))
 
     # Looking inside.
 

@@ -13,6 +13,8 @@ FAMILY = "pytest-neuron/family"
 TAKER = "pytest-neuron/taker"
 POOL = "pytest-neuron/pool"
 CORES = "pytest-neuron/cores"
+# Of the devices, or the single cores, that it asks for.
+AMOUNT = "pytest-neuron/amount"
 
 
 def describe_deadlock(name: str, pods: Sequence[PodState], pool: Pool) -> str | None:

@@ -171,13 +171,15 @@ class Gathering:
             return describe_deadlock(name, cluster.watch.states(), launch.devices.pool)
 
         for_a_node = cluster.settings.lease_timeout
-        return Wait(cluster.connection, for_a_node, launch.creation_timeout, find_deadlock)
+        return Wait(
+            cluster.connection, for_a_node, launch.creation_timeout, find_deadlock, cluster.hope()
+        )
 
     def _state_of(self, launch: PodLaunch) -> PodState:
         """Raises `Failure` if its pod has ended."""
         state = self._cluster.watch.state(self.pods[launch.tag])
         if state.has_ended:
-            failure = troubles.exit_of(state, is_our_doing=False).failure
+            failure = self._cluster.exit_of(state).failure
             raise failure or Failure("ended before its start", Reason.NOT_STARTED)
         return state
 

@@ -12,7 +12,7 @@ from pytest_neuron.errors import Unsuitable
 from pytest_neuron.runtimes.kubernetes.connection import Connection, Object
 from pytest_neuron.runtimes.kubernetes.mechanisms import NVIDIA_PLUGIN
 from pytest_neuron.runtimes.kubernetes.mechanisms.nvidia import GPUS
-from pytest_neuron.runtimes.kubernetes.nodes import SIMULATED, Node, Nodes, type_of
+from pytest_neuron.runtimes.kubernetes.nodes import SIMULATED, Node, Nodes, is_cordoned, type_of
 from pytest_neuron.runtimes.kubernetes.pool import Pool
 from pytest_neuron.util.ranges import count
 
@@ -66,26 +66,34 @@ class GpuNodes(Nodes):
                 left_out[name] = why
             elif offer:
                 sizes = (offer.devices, offer.devices, offer.healthy)
-                is_simulated = SIMULATED in labels
-                known.append(Node(name, type_of(node), *sizes, is_simulated, False, NVIDIA_PLUGIN))
+                found = Node(
+                    name,
+                    type_of(node),
+                    *sizes,
+                    is_simulated=SIMULATED in labels,
+                    is_cordoned=is_cordoned(node),
+                    mechanism=NVIDIA_PLUGIN,
+                )
+                known.append(found)
         if pinned_type and not (known or left_out):
             return cls(None, pinned_type)  # an autoscaler may start one
         return cls(known, pinned_type, left_out)
 
     def choose(self, needs: Sequence[Need], families: Sequence[str] = ()) -> Pool:
-        sizes = [node.devices for node in self.known or ()]
-        pool = Pool(
-            NVIDIA.name,
-            cores_per_device=1,
-            cores=sum(sizes) or None,
-            avoided=tuple(self._left_out),
-            rules=_RULES,
-            mechanism=NVIDIA_PLUGIN,
-        )
-        reason = None if self.known is None else self._why_too_few(pool, sizes, needs)
-        if reason:
-            raise Unsuitable(self._with_those_left_out(reason))
-        return pool
+        for nodes in self._by_preference():
+            sizes = [node.devices for node in nodes]
+            pool = Pool(
+                NVIDIA.name,
+                cores_per_device=1,
+                cores=sum(sizes) or None,
+                avoided=tuple(self._left_out),
+                rules=_RULES,
+                mechanism=NVIDIA_PLUGIN,
+            )
+            reason = None if self.known is None else self._why_too_few(pool, sizes, needs)
+            if reason is None:
+                return pool
+        raise Unsuitable(self._with_those_left_out(reason or _NONE))
 
     def why_there_is_none(self) -> tuple[str, str]:
         fix = "Add a node with NVIDIA's device plugin and no sharing, and check the nodeSelector."

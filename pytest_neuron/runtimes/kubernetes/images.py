@@ -16,7 +16,6 @@ from pytest_neuron.runtimes.kubernetes.connection import ClusterError
 from pytest_neuron.runtimes.kubernetes.manifest import PodManifest
 from pytest_neuron.runtimes.kubernetes.pending import Wait
 from pytest_neuron.runtimes.kubernetes.pool import Pool
-from pytest_neuron.runtimes.kubernetes.watch import PodState
 
 # What the pod adds, which is not the image's.
 _THE_PODS_OWN = ("HOSTNAME", "KUBERNETES_", "PWD")
@@ -53,7 +52,7 @@ def look_into(
             await_start(cluster, manifest.name, timeout, lambda text: progress(f"{image}: {text}"))
             contents = _read(cluster, manifest.name, image)
             if contents.problem:
-                _check_its_end(cluster.watch.state(manifest.name))
+                _check_its_end(cluster, manifest.name)
             return contents
         finally:
             cluster.discard(manifest.name)
@@ -68,13 +67,14 @@ def await_start(
     wait = Wait(cluster.connection, cluster.settings.lease_timeout, timeout)
     while not cluster.watch.wait(pod, lambda state: state.is_running or state.has_ended, 0.5):
         progress(str(wait.judge(cluster.watch.state(pod))))
-    _check_its_end(cluster.watch.state(pod))
+    _check_its_end(cluster, pod)
 
 
-def _check_its_end(state: PodState) -> None:
+def _check_its_end(cluster: Cluster, pod: str) -> None:
     """Raise if the cluster has ended the pod, which then tells nothing of the image."""
+    state = cluster.watch.state(pod)
     if state.has_ended or state.is_being_deleted:
-        failure: Failure | None = troubles.exit_of(state, is_our_doing=False).failure
+        failure: Failure | None = cluster.exit_of(state).failure
         if failure:
             raise failure
 

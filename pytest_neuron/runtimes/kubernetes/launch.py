@@ -259,6 +259,7 @@ class PodLaunch(ContainerLaunch):
             deadlock.TAKER: redact(share.taker),
             deadlock.POOL: share.pool.key,
             deadlock.CORES: str(share.pool.cores_in(share.request)),
+            deadlock.AMOUNT: str(share.request.amount),
         }
         if share.has_spare_cores:
             manifest.set_variable(CORES_USED_VARIABLE, str(len(share.cores_seen)))

@@ -121,9 +121,7 @@ class Nodes:
     def choose(self, needs: Sequence[Need], families: Sequence[str] = ()) -> Pool:
         """The first family that could meet every need, or `Unsuitable`."""
         wanted = Constraints(tuple(families))
-        in_service = [node for node in self.known or () if not node.is_cordoned]
-        # A cordon passes, so it is no reason to skip. Such nodes are the last resort.
-        for nodes in (in_service, self.known or []):
+        for nodes in self._by_preference():
             reasons = []
             for pool in self._pools(nodes, wanted, needs):
                 reason = self._why_not(pool, _nodes_in(pool, nodes), needs)
@@ -133,6 +131,11 @@ class Nodes:
         if families and not reasons:
             raise OtherChip(self._describe())
         raise Unsuitable("; ".join(reasons) or self._describe())
+
+    def _by_preference(self) -> tuple[list[Node], list[Node]]:
+        """The nodes in service, and then all. A cordon passes, so it is no reason to skip."""
+        known = self.known or []
+        return [node for node in known if not node.is_cordoned], known
 
     def _pools(self, nodes: list[Node], wanted: Constraints, needs: Sequence[Need]) -> list[Pool]:
         present = {node.instance_type for node in nodes} | self._growing
@@ -238,6 +241,10 @@ def type_of(node: Object) -> str:
     return label.removeprefix(HYPERPOD)
 
 
+def is_cordoned(node: Object) -> bool:
+    return bool(node.get("spec", {}).get("unschedulable"))
+
+
 def _has_neuron_type(node: Object) -> bool:
     return family_of(type_of(node)) != UNKNOWN
 
@@ -254,11 +261,10 @@ def _is_joining(node: Object) -> bool:
 def _node_of(node: Object, offers: Mapping[Mechanism, dict[str, Offer] | None]) -> Node | None:
     """None if it offers no devices. `offers` has each mechanism's, by the node's name."""
     name = node["metadata"]["name"]
-    is_cordoned = bool(node.get("spec", {}).get("unschedulable"))
     its_own = {way: found[name] for way, found in offers.items() if found and name in found}
     # A device plugin that was removed still shows its capacity for some minutes.
     working = [way for way, offer in its_own.items() if offer.healthy]
-    if len(working) > 1 and not is_cordoned:
+    if len(working) > 1 and not is_cordoned(node):
         raise EngineError(
             f"node {name} runs both the {working[0].name} and the {working[1].name}, and each "
             "gives out devices that the other has given out",
@@ -276,5 +282,12 @@ def _node_of(node: Object, offers: Mapping[Mechanism, dict[str, Offer] | None]) 
         healthy *= per_device
     is_simulated = SIMULATED in node["metadata"].get("labels", {})
     return Node(
-        name, type_of(node), cores, offer.devices, healthy, is_simulated, is_cordoned, mechanism
+        name,
+        type_of(node),
+        cores,
+        offer.devices,
+        healthy,
+        is_simulated,
+        is_cordoned(node),
+        mechanism,
     )

@@ -47,8 +47,10 @@ class Wait:
         for_a_node: float,
         for_creation: float,
         find_deadlock: Callable[[], str | None] = lambda: None,
+        hope: quota.Hope | None = None,
     ) -> None:
-        """`for_a_node` and `for_creation` are limits, in seconds."""
+        """`for_a_node` and `for_creation` are limits, in seconds. `hope` is for a pod's claim."""
+        self._hope = hope
         self._find_deadlock = find_deadlock
         self._connection = connection
         self._for_a_node = for_a_node
@@ -96,9 +98,10 @@ class Wait:
         now = time.monotonic()
         condition = state.condition("PodScheduled")
         words = troubles.words_of(condition) if condition else self._why_unheard_of(state)
-        never = quota.why_it_never_fits(words)
-        if never:
-            raise troubles.failure_of("quota-exceeded", "is over the namespace's quota", never)
+        if self._hope and not condition:
+            lost = self._hope.why_it_is_lost(state, words)
+            if lost:
+                raise troubles.failure_of("quota-exceeded", "is over the namespace's quota", lost)
         is_passing = lacks_room(words) or any(reason in words for reason in _PASSING)
         deadlock = self._find_deadlock()
         if is_passing and not deadlock:

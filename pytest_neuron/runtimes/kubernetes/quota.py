@@ -9,7 +9,8 @@ from collections.abc import Callable, Sequence
 from decimal import Decimal
 
 from pytest_neuron.runtimes.kubernetes.connection import ClusterError, Object, quantity
-from pytest_neuron.runtimes.kubernetes.deadlock import process_of
+from pytest_neuron.runtimes.kubernetes.deadlock import AMOUNT, process_of
+from pytest_neuron.runtimes.kubernetes.mechanisms.dra import DRIVER
 from pytest_neuron.runtimes.kubernetes.troubles import OVER_QUOTA, REFUSED
 from pytest_neuron.runtimes.kubernetes.waiters import Waiter, Waiters
 from pytest_neuron.runtimes.kubernetes.watch import SERVER, PodState, Watch
@@ -22,6 +23,8 @@ _OUT_OF_RANGE = re.compile(r"(usage|limit to request ratio) per (Container|Pod) 
 # In which a test may yet stop the pods of its own that fill the quota.
 TIME_TO_MAKE_ROOM = 20.0
 _HELD_BACK = "Insufficient quota"
+_CLAIMS = "count/resourceclaims.resource.k8s.io"
+_CLAIMED_DEVICES = f"{DRIVER}.deviceclass.resource.k8s.io/devices"
 _FIRST_PAUSE = 0.5
 _LONGEST_PAUSE = 3.0
 
@@ -36,16 +39,42 @@ def is_out_of_range(error: ClusterError) -> bool:
 
 
 def is_held_back(state: PodState) -> bool:
-    """Whether a pod is waiting for its turn."""
-    return (state.condition("PodScheduled") or {}).get("reason") == _HELD_BACK
+    """Whether a pod is waiting for its turn, or for that of its claim."""
+    scheduled = state.condition("PodScheduled")
+    if scheduled:
+        return scheduled.get("reason") == _HELD_BACK
+    return "resourceClaims" in state.pod["spec"] and not _claims_of(state)
 
 
-def why_it_never_fits(words: str) -> str | None:
-    """The evidence, if a refusal shows that more was asked for than a whole quota."""
-    found = _EXCEEDED.search(words)
-    if found and min(_room_in(found).values()) < 0:
-        return f"it can never fit: {found[0]}"
-    return None
+def _claims_of(state: PodState) -> int:
+    """Count those that the cluster has made for a pod."""
+    return len(state.status.get("resourceClaimStatuses", ()))
+
+
+class Hope:
+    """Tells when one pod's wait for a quota is in vain."""
+
+    def __init__(self, watch: Watch, waiters: Waiters) -> None:
+        self._watch = watch
+        self._waiters = waiters
+        self._since = time.time()
+        self._had_hope_at: float | None = None
+
+    def why_it_is_lost(self, pod: PodState, words: str) -> str | None:
+        """Hear the latest words on a pod or its claim, and give the evidence if it must give up."""
+        found = _EXCEEDED.search(words)
+        if not found:
+            return None
+        if min(_room_in(found).values()) < 0:
+            return f"it can never fit: {found[0]}"
+        waiter = Waiter(pod.name, process_of(pod), self._since, _room_in(found))
+        obstacle = in_the_way_of(waiter, self._waiters.join(waiter), self._watch.states())
+        now = time.monotonic()
+        if obstacle is None or self._had_hope_at is None:
+            self._had_hope_at = now
+        if obstacle and now - self._had_hope_at >= TIME_TO_MAKE_ROOM:
+            return f"it can't fit beside {obstacle}: {found[0]}"
+        return None
 
 
 class Turn:
@@ -65,8 +94,7 @@ class Turn:
         self._watch = watch
         self._waiters = waiters
         self._withdrawn = threading.Event()
-        self._since = time.time()
-        self._had_hope_at = time.monotonic()
+        self._hope = Hope(watch, waiters)
         self._thread = threading.Thread(target=self._wait, daemon=True)
         if self._judge(refusal):
             self._thread.start()
@@ -91,16 +119,9 @@ class Turn:
         if not found:
             self._watch.expect(self._pod, REFUSED, refusal.problem)
             return False
-        never = why_it_never_fits(refusal.problem)
-        if never:
-            self._watch.expect(self._pod, OVER_QUOTA, never)
-            return False
-        waiter = Waiter(self._name, process_of(PodState(self._pod)), self._since, _room_in(found))
-        obstacle = in_the_way_of(waiter, self._waiters.join(waiter), self._watch.states())
-        if obstacle is None:
-            self._had_hope_at = time.monotonic()
-        elif time.monotonic() - self._had_hope_at >= TIME_TO_MAKE_ROOM:
-            self._watch.expect(self._pod, OVER_QUOTA, f"it can't fit beside {obstacle}: {found[0]}")
+        lost = self._hope.why_it_is_lost(PodState(self._pod), refusal.problem)
+        if lost:
+            self._watch.expect(self._pod, OVER_QUOTA, lost)
             return False
         self._watch.expect(self._pod, _HELD_BACK, found[0])
         return True
@@ -116,7 +137,7 @@ def in_the_way_of(
     waiter: Waiter, waiters: Sequence[Waiter], pods: Sequence[PodState]
 ) -> str | None:
     """The pods that will never make room for it. Of several waiters, only the last gives up."""
-    staying = list(filter(_stays, pods))
+    staying = [pod for pod in pods if _stays(pod) and pod.name != waiter.pod]
     own = [pod for pod in staying if process_of(pod) == waiter.process]
     if not _fits(waiter, own):
         return f"this worker's own {_names_of(own)}"
@@ -162,6 +183,10 @@ def _usage(state: PodState, name: str) -> Decimal:
     """The least that a pod uses of one of a quota's amounts."""
     if name in ("pods", "count/pods"):
         return Decimal(1)
+    if name == _CLAIMS:
+        return Decimal(_claims_of(state))
+    if name == _CLAIMED_DEVICES:
+        return _claims_of(state) * Decimal(state.annotations.get(AMOUNT, 0))
     kind = "limits" if name.startswith("limits.") else "requests"
     amounts = state.pod["spec"]["containers"][0].get("resources", {}).get(kind, {})
     return quantity(amounts.get(name.removeprefix(f"{kind}."), "0"))

@@ -10,6 +10,7 @@ import math
 import time
 from collections.abc import Callable
 
+from pytest_neuron.core.readiness import Failure
 from pytest_neuron.core.values import Release, SourceReading
 from pytest_neuron.errors import EngineError
 from pytest_neuron.runtimes.kubernetes import troubles
@@ -17,6 +18,7 @@ from pytest_neuron.runtimes.kubernetes.cluster import Cluster
 from pytest_neuron.runtimes.kubernetes.grant import Grant
 from pytest_neuron.runtimes.kubernetes.manifest import PodManifest
 from pytest_neuron.runtimes.kubernetes.mechanisms import Request, lacks_room
+from pytest_neuron.runtimes.kubernetes.pending import Wait
 from pytest_neuron.runtimes.kubernetes.quota import is_held_back
 from pytest_neuron.runtimes.kubernetes.share import Share
 from pytest_neuron.runtimes.kubernetes.watch import PodState
@@ -84,7 +86,7 @@ class ReleaseCheck:
             if probe is None:
                 too_much[request.device_ids] = request.amount
                 continue
-            release = self._look(probe, deadline)
+            release = self._look(probe, request, deadline)
             if release:
                 return release
         return None
@@ -119,22 +121,28 @@ class ReleaseCheck:
     def _await_start(self, probe: str) -> PodState:
         """Wait until a probe runs, or has been refused."""
         watch = self._cluster.watch
-        deadline = time.monotonic() + _TIME_TO_START
+        wait = Wait(self._cluster.connection, _TIME_TO_START, _TIME_TO_START)
 
         def is_settled(state: PodState) -> bool:
             return _is_settled(state) and bool(state.node or time.monotonic() >= self._lag_ends)
 
         while not watch.wait(probe, is_settled, 1):
-            if time.monotonic() > deadline:
-                raise EngineError(f"pod {probe} did not start in {_TIME_TO_START:g} s")
+            try:
+                wait.judge(watch.state(probe))
+            except Failure as failure:
+                raise EngineError(f"pod {probe} {failure}: {failure.evidence}") from None
             self._on_wait()
         return watch.state(probe)
 
-    def _look(self, probe: str, deadline: float) -> Release | None:
+    def _look(self, probe: str, request: Request, deadline: float) -> Release | None:
         """Judge the release by what a probe sees. None if this one can't tell."""
         given = self._cluster.grant_of(probe)
         if given is None:
             raise EngineError(f"pod {probe} did not show which cores it was given")
+        fault = self._cluster.driver.fault_in(given, request)
+        if fault:
+            # It would take a neighbour's cores for its own.
+            raise EngineError(f"pod {probe} {fault}")
         while True:
             marks = self._cluster.marks(probe, given)
             if not self._cluster.trusts_marks(given):

@@ -12,6 +12,7 @@ from pytest_neuron.errors import InputError
 from pytest_neuron.runtimes.kubernetes.connection import CONTAINER, Object
 from pytest_neuron.runtimes.kubernetes.mechanisms.device_plugin import CORES, DEVICES
 from pytest_neuron.runtimes.kubernetes.mechanisms.nvidia import GPUS
+from pytest_neuron.util.redaction import redact
 from pytest_neuron.util.yamlfile import AsKubectl, read_yaml
 
 _REFUSED_IN_THE_POD = {
@@ -42,9 +43,15 @@ class _Container(msgspec.Struct):
     lifecycle: dict[str, Any] = {}
 
 
+class _InitContainer(_Named):
+    env: list[_Named] = []
+    command: list[str] = []
+    args: list[str] = []
+
+
 class _Spec(msgspec.Struct):
     containers: list[_Container] = []
-    initContainers: list[_Named] = []
+    initContainers: list[_InitContainer] = []
     volumes: list[_Named] = []
     tolerations: list[dict[str, Any]] = []
     nodeSelector: dict[str, str] = {}
@@ -92,6 +99,7 @@ class Template:
             _check(pod)
         except (InputError, msgspec.ValidationError) as error:
             raise InputError(f"{what} {path}: {error}") from None
+        _learn_secrets(pod["spec"])
         return cls(pod)
 
     def pod(self) -> Object:
@@ -132,6 +140,16 @@ class Template:
     def mounts_at(self, path: str) -> bool:
         """Whether one of its volumes has this very target."""
         return PurePosixPath(path) in map(PurePosixPath, self._mounts)
+
+
+def _learn_secrets(spec: Object) -> None:
+    """A server may print them, and the script of a failed pod has the whole template."""
+    for container in (*spec.get("containers", ()), *spec.get("initContainers", ())):
+        values = {one["name"]: str(one.get("value", "")) for one in container.get("env", ())}
+        redact.add_env(values)
+        redact.add_flags(values.values())
+    for container in spec.get("initContainers", ()):
+        redact.add_flags([*container.get("command", ()), *container.get("args", ())])
 
 
 def _check(pod: Any) -> None:

@@ -120,16 +120,25 @@ def why_it_cannot_start(state: PodState) -> Failure | None:
     return None
 
 
-def exit_of(state: PodState, is_our_doing: bool) -> Exit:
-    """How a pod ended. `is_our_doing` says that the plugin stopped it."""
+def exit_of(state: PodState, is_our_doing: bool, lapse: ClusterError | None) -> Exit:
+    """How a pod ended. `lapse` is why its owner got no heartbeat in time, if it did not."""
     ended = state.container("terminated") or {}
     code = None if ended.get("reason") == _NO_EXIT else ended.get("exitCode")
     is_out_of_memory = ended.get("reason") == "OOMKilled"
-    failure = None if is_our_doing else _why_it_ended(state, is_out_of_memory)
+    failure = None if is_our_doing else _why_it_ended(state, is_out_of_memory, lapse)
     return Exit(code, is_out_of_memory, failure)
 
 
-def _why_it_ended(state: PodState, is_out_of_memory: bool) -> Failure | None:
+def _removal_after(lapse: ClusterError) -> Failure:
+    text = "was removed by the cluster, which had stopped hearing from this run"
+    failure = failure_of("cluster-unavailable", text, lapse.problem, Reason.GAVE_UP)
+    failure.remedy = lapse.way_out or failure.remedy
+    return failure
+
+
+def _why_it_ended(
+    state: PodState, is_out_of_memory: bool, lapse: ClusterError | None
+) -> Failure | None:
     status = state.status
     disruption = state.condition("DisruptionTarget")
     if status.get("reason") == "Evicted":
@@ -147,6 +156,8 @@ def _why_it_ended(state: PodState, is_out_of_memory: bool) -> Failure | None:
             evidence += ", which is the default of the namespace's LimitRange"
         return Failure("was killed for memory", Reason.EXITED, "host-out-of-memory", evidence)
     if state.is_gone or state.is_being_deleted:
+        if lapse:
+            return _removal_after(lapse)
         evidence = f"pod {state.name} was deleted, and not by the plugin"
         return failure_of("evicted", "was removed from outside", evidence, Reason.GAVE_UP)
     for name, ended in state.init_containers("terminated").items():

@@ -112,7 +112,7 @@ class Pod(Workload):
             self._await_start()
             if self.has_run:
                 self._accompany()
-            exit = troubles.exit_of(self.state, self.is_stopping)
+            exit = self._cluster.exit_of(self.state, self.is_stopping)
             if self._failure:
                 exit = dataclasses.replace(exit, failure=self._failure)
             elif exit.code == 0:
@@ -136,6 +136,7 @@ class Pod(Workload):
             cluster.settings.lease_timeout,
             self.launch.creation_timeout,
             self._find_deadlock,
+            cluster.hope(),
         )
         while not cluster.watch.wait(self.name, lambda it: it.is_running or it.has_ended, 0.2):
             self._pending = wait.judge(self.state)

@@ -7,9 +7,12 @@ import json
 from collections.abc import Callable
 from pathlib import Path
 
+from pytest_neuron.core.readiness import Failure
+from pytest_neuron.core.variables import LNC_VARIABLE
 from pytest_neuron.errors import EngineError
 from pytest_neuron.runtimes.kubernetes import scripts
 from pytest_neuron.runtimes.kubernetes.drivers.base import Driver, Run
+from pytest_neuron.runtimes.kubernetes.families import PHYSICAL_CORES
 from pytest_neuron.runtimes.kubernetes.grant import Grant, read_grant
 from pytest_neuron.runtimes.kubernetes.mechanisms import Request
 from pytest_neuron.runtimes.kubernetes.nodes import Nodes
@@ -33,8 +36,18 @@ class NeuronDriver(Driver):
     def read_grant(self, text: str, node: str) -> Grant | None:
         return read_grant(text, node)
 
-    def fault_in(self, grant: Grant, request: Request) -> None:
-        """None, since its runtime refuses cores that are missing or taken."""
+    def fault_in(self, grant: Grant, request: Request) -> Failure | None:
+        """Its runtime refuses cores that are missing or taken, but not ids of another size."""
+        has_sizes = grant.devices[0].physical_cores == PHYSICAL_CORES
+        if not has_sizes or request.lnc in (None, grant.lnc):
+            return None
+        return Failure(
+            f"has logical core size {grant.lnc}, and the cluster gave it cores of size "
+            f"{request.lnc}",
+            evidence=f"at that size it would run on {grant}",
+            remedy=f"Take {LNC_VARIABLE} out of the image and --neuron-kube-template. Choose the "
+            "size with lnc=.",
+        )
 
     def marks(self, run: Run, grant: Grant) -> dict[int, bool]:
         program = Path(__file__).with_name("marks_in_pod.py").read_text()
