@@ -22,6 +22,7 @@ from concurrent.futures import ThreadPoolExecutor
 import gpus
 import grpc
 from devices import (
+    FAULTS,
     STATE,
     UNDER_DRA,
     has_fault,
@@ -152,7 +153,7 @@ class Gpus(Resource):
 
 for folder in STATE.iterdir():
     shutil.rmtree(folder)
-(STATE / "faults").mkdir()
+FAULTS.mkdir()
 UNDER_DRA.parent.mkdir()
 UNDER_DRA.touch()
 make_devices(STATE, DEVICES, PER_DEVICE)

@@ -14,6 +14,7 @@ import chip
 
 # The same path on the node and in the stand-ins' pods.
 STATE = Path("/var/lib/neuron-sim")
+FAULTS = STATE / "faults"
 # While this file names an instance type, the DRA driver has the node, and not the device plugin.
 UNDER_DRA = STATE / "dra/instance-type"
 DRIVER_VERSION = "2.28.0.0"
@@ -28,7 +29,7 @@ def type_under_dra():
 
 
 def has_fault(name):
-    return (STATE / "faults" / name).exists()
+    return (FAULTS / name).exists()
 
 
 def make_devices(root, devices, physical_cores):

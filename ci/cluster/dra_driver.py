@@ -7,7 +7,7 @@ strictly as AWS's driver does. It has the node only while UNDER_DRA names one of
     inf2.24xlarge   the device plugin's own devices, which belong to no group
     trn2.48xlarge   sixteen devices of eight physical cores, in a grid
 
-Of the device plugin's faults it has `refuse` and `leak`.
+Of the device plugin's faults it has `refuse` and `leak`. `refuse-once` is its own.
 """
 
 import json
@@ -23,6 +23,7 @@ from pathlib import Path
 import grpc
 from devices import (
     DRIVER_VERSION,
+    FAULTS,
     STATE,
     UNDER_DRA,
     has_fault,
@@ -131,7 +132,8 @@ def prepare(request, _):
 
 
 def prepare_claim(uid, allocation):
-    if has_fault("refuse"):
+    if has_fault("refuse") or has_fault("refuse-once"):
+        (FAULTS / "refuse-once").unlink(missing_ok=True)
         raise ValueError("the stand-in was told to refuse")
     kind = type_under_dra()
     env = variables()

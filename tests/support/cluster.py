@@ -146,9 +146,21 @@ class TestCluster:
         }
         self._ensure(f"{_RBAC}/clusterrolebindings", named | binding)
         self._ensure(self.admin.path("serviceaccounts"), named)
+        self._let_nodes_read_claims()
         command = ["/plugin/dra_driver.py", self.node]
         folders = {"sockets": "/var/lib/kubelet/plugins_registry", "cdi": "/var/run/cdi"}
         self._start_stand_in(_DRIVER, command, account=_DRIVER, **folders)
+
+    def _let_nodes_read_claims(self):
+        """A node's own right to a claim may come an instant late, which stalls its pod a minute."""
+        named = {"metadata": {"name": "read-claims"}}
+        rule = {"apiGroups": ["resource.k8s.io"], "resources": ["resourceclaims"], "verbs": ["get"]}
+        self._ensure(f"{_RBAC}/clusterroles", named | {"rules": [rule]})
+        binding = {
+            "roleRef": {"kind": "ClusterRole", "name": "read-claims"},
+            "subjects": [{"kind": "Group", "name": "system:nodes"}],
+        }
+        self._ensure(f"{_RBAC}/clusterrolebindings", named | binding)
 
     def _start_stand_in(self, pod, command, account="default", **folders):
         folders["state"] = _STATE
