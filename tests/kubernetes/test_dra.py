@@ -89,6 +89,18 @@ def test_a_claim_waits_for_a_quota_unless_in_vain_and_the_drivers_refusal_is_nam
 
 
 @pytest.mark.cluster(dra=SMALL)
+def test_a_leak_is_seen_though_the_node_prepares_the_probes_claim_only_at_its_second_try(
+    cluster, on_cluster
+):
+    cluster.plant("leak")
+    harness = on_cluster(WITH_NODES, release_timeout=0)
+    harness.launch(VLLM("org/model", image=cluster.vllm, flavor="nxdi", cores=2))
+    cluster.plant("refuse-once")
+    (leak,) = harness.end()
+    assert "is still marked" in leak
+
+
+@pytest.mark.cluster(dra=SMALL)
 def test_the_doctor_finds_dra_with_and_without_the_nodes(cluster, on_cluster):
     def findings(*context):
         checks = check_cluster(on_cluster(*context).settings, None)

@@ -334,7 +334,7 @@ def test_a_test_that_fails_in_an_outage_has_that_cause(one_pod, runs, monkeypatc
 # The wait for a pod.
 
 
-def pulling(reason, message):
+def waiting(reason, message):
     container = {"name": "main", "state": {"waiting": {"reason": reason, "message": message}}}
     pod = {"spec": {"nodeName": "node"}, "status": {"containerStatuses": [container]}}
     return PodState(pod)
@@ -343,16 +343,16 @@ def pulling(reason, message):
 @pytest.mark.parametrize(
     "state",
     [
-        pulling("ErrImagePull", "429 Too Many Requests - Server message: toomanyrequests"),
-        pulling("ErrImagePull", "pull QPS exceeded"),
-        pulling("ErrImagePull", "unexpected status: 503 Service Unavailable"),
-        pulling("ImagePullBackOff", 'Back-off pulling image "it"'),
+        waiting("ErrImagePull", "429 Too Many Requests - Server message: toomanyrequests"),
+        waiting("ErrImagePull", "pull QPS exceeded"),
+        waiting("ErrImagePull", "unexpected status: 503 Service Unavailable"),
+        waiting("ImagePullBackOff", 'Back-off pulling image "it"'),
     ],
 )
 def test_a_pull_that_may_yet_succeed_is_left_to_the_kubelet_for_a_time(state, monkeypatch):
     wait = pending.Wait(None, 3600, 3600)
     assert wait.judge(state).phase == pending.CREATING
-    monkeypatch.setattr(pending, "TIME_FOR_A_REGISTRY", -1)
+    monkeypatch.setattr(pending, "TIME_FOR_THE_KUBELET", -1)
     with pytest.raises(Failure, match="of trying") as caught:
         wait.judge(state)
     assert caught.value.evidence.endswith(state.container("waiting")["message"])
@@ -361,13 +361,37 @@ def test_a_pull_that_may_yet_succeed_is_left_to_the_kubelet_for_a_time(state, mo
 @pytest.mark.parametrize(
     "state",
     [
-        pulling("ErrImagePull", 'failed to resolve reference "it:429": not found'),
-        pulling("ImagePullBackOff", 'Back-off pulling image "it": ErrImagePull: 403 Forbidden'),
+        waiting("ErrImagePull", 'failed to resolve reference "it:429": not found'),
+        waiting("ImagePullBackOff", 'Back-off pulling image "it": ErrImagePull: 403 Forbidden'),
     ],
 )
 def test_a_refused_pull_fails_at_once(state):
     with pytest.raises(Failure, match="could not get its image"):
         pending.Wait(None, 3600, 3600).judge(state)
+
+
+@pytest.mark.parametrize(
+    ("reason", "message"),
+    [
+        ("CreateContainerConfigError", "failed to sync secret cache: timed out waiting"),
+        ("CreateContainerError", "context deadline exceeded"),
+        ("CreateContainerError", 'failed to reserve container name "main_it_0"'),
+    ],
+)
+def test_a_busy_node_is_given_time_and_the_template_is_not_blamed(reason, message, monkeypatch):
+    wait = pending.Wait(None, 3600, 3600)
+    assert wait.judge(waiting(reason, message)).words == f"{reason}: {message}"
+    monkeypatch.setattr(pending, "TIME_FOR_THE_KUBELET", -1)
+    with pytest.raises(Failure, match="of trying") as caught:
+        wait.judge(waiting(reason, message))
+    assert caught.value.cause == "cluster-unavailable"
+
+
+def test_a_missing_secret_fails_at_once():
+    state = waiting("CreateContainerConfigError", 'secret "token" not found')
+    with pytest.raises(Failure) as caught:
+        pending.Wait(None, 3600, 3600).judge(state)
+    assert caught.value.cause == "pod-not-created"
 
 
 def test_a_pod_that_cannot_be_watched_is_not_called_unschedulable(monkeypatch):

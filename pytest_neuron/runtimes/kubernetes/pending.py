@@ -33,7 +33,7 @@ _NOT_PREPARED = "FailedPrepareDynamicResources"
 # The kubelet tries again within 90 s, by which time a driver that was restarting is back.
 TIME_FOR_A_DRIVER = 120.0
 # The kubelet pulls five times in this, at growing intervals.
-TIME_FOR_A_REGISTRY = 300.0
+TIME_FOR_THE_KUBELET = 300.0
 _FIRST_LOOK_AT_EVENTS = 10.0
 _LONGEST_WITHOUT_EVENTS = 120.0
 
@@ -59,7 +59,8 @@ class Wait:
         self._placed_at: float | None = None
         # Since when no node would take it even if idle.
         self._unwanted_since: float | None = None
-        self._first_bad_pull_at: float | None = None
+        # By the cause that it would end in.
+        self._first_failed_at: dict[str, float] = {}
         self._seen_at = self._began
         self._events: list[Object] = []
         self._events_read_at = self._began
@@ -74,7 +75,10 @@ class Wait:
         self._seen_at = time.monotonic()
         pull = troubles.failed_pull(state)
         if pull:
-            return self._judge_pull(pull)
+            return self._judge_retries("image-pull-failed", "could not get its image", pull)
+        create = troubles.failed_create(state)
+        if create:
+            return self._judge_retries("cluster-unavailable", "could not be created", create)
         if state.node:
             return self._judge_creation(state)
         return self._judge_scheduling(state)
@@ -84,14 +88,12 @@ class Wait:
             raise troubles.failure_after(outage, "could not be watched")
         return Pending(phase, outage.problem)
 
-    def _judge_pull(self, words: str) -> Pending:
+    def _judge_retries(self, cause: str, text: str, words: str) -> Pending:
         now = time.monotonic()
-        if self._first_bad_pull_at is None:
-            self._first_bad_pull_at = now
-        limit = min(TIME_FOR_A_REGISTRY, self._for_creation)
-        if now - self._first_bad_pull_at > limit:
-            text = f"could not get its image in {limit:g} s of trying"
-            raise troubles.failure_of("image-pull-failed", text, words)
+        began = self._first_failed_at.setdefault(cause, now)
+        limit = min(TIME_FOR_THE_KUBELET, self._for_creation)
+        if now - began > limit:
+            raise troubles.failure_of(cause, f"{text} in {limit:g} s of trying", words)
         return Pending(CREATING, words)
 
     def _judge_scheduling(self, state: PodState) -> Pending:

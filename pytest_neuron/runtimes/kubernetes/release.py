@@ -18,13 +18,14 @@ from pytest_neuron.runtimes.kubernetes.cluster import Cluster
 from pytest_neuron.runtimes.kubernetes.grant import Grant
 from pytest_neuron.runtimes.kubernetes.manifest import PodManifest
 from pytest_neuron.runtimes.kubernetes.mechanisms import Request, lacks_room
-from pytest_neuron.runtimes.kubernetes.pending import Wait
+from pytest_neuron.runtimes.kubernetes.pending import TIME_FOR_A_DRIVER, Wait
 from pytest_neuron.runtimes.kubernetes.quota import is_held_back
 from pytest_neuron.runtimes.kubernetes.share import Share
 from pytest_neuron.runtimes.kubernetes.watch import PodState
 
-# However short the release timeout, a probe gets this long to start.
-_TIME_TO_START = 60.0
+# However short the release timeout, a probe gets this long to start. A node may be refused a new
+# claim for an instant, and then lets a minute or more pass before it asks again.
+_TIME_TO_START = TIME_FOR_A_DRIVER
 _TIME_TO_GO = 30.0
 _PAUSE = 0.5
 _PAUSE_FOR_ROOM = 3.0

@@ -68,6 +68,8 @@ _PASSING_PULL = re.compile(
     r'|Back-off pulling image "[^"]*"$'
 )
 _CREATE_FAILURES = ("CreateContainerConfigError", "CreateContainerError")
+# The API server or the node's disk was slow, and the kubelet tries again.
+_PASSING_CREATE = re.compile(r"failed to sync \w+ cache|deadline exceeded|failed to reserve")
 # The kubelet's invention, for a container that it never started or can't find.
 _NO_EXIT = "ContainerStatusUnknown"
 
@@ -98,10 +100,19 @@ def _waiting(state: PodState) -> list[dict[str, str]]:
     return [*state.init_containers("waiting").values(), state.container("waiting") or {}]
 
 
+def _words_for(state: PodState, reasons: tuple[str, ...]) -> str | None:
+    failed = [one for one in _waiting(state) if one.get("reason") in reasons]
+    return words_of(failed[0]) if failed else None
+
+
 def failed_pull(state: PodState) -> str | None:
     """The kubelet's words, if its latest pull for the pod has failed."""
-    failed = [one for one in _waiting(state) if one.get("reason") in _PULL_FAILURES]
-    return words_of(failed[0]) if failed else None
+    return _words_for(state, _PULL_FAILURES)
+
+
+def failed_create(state: PodState) -> str | None:
+    """The kubelet's words, if its latest try to create a container of the pod has failed."""
+    return _words_for(state, _CREATE_FAILURES)
 
 
 def why_it_cannot_start(state: PodState) -> Failure | None:
@@ -114,9 +125,9 @@ def why_it_cannot_start(state: PodState) -> Failure | None:
     pull = failed_pull(state)
     if pull and not _PASSING_PULL.search(pull):
         return failure_of("image-pull-failed", "could not get its image", pull)
-    for waiting in _waiting(state):
-        if waiting.get("reason") in _CREATE_FAILURES:
-            return failure_of("pod-not-created", "could not be created", words_of(waiting))
+    create = failed_create(state)
+    if create and not _PASSING_CREATE.search(create):
+        return failure_of("pod-not-created", "could not be created", create)
     return None
 
 
