@@ -100,8 +100,8 @@ CAUSES = (
                 "cached settings, or export the model first."
             ),
             "device-out-of-memory": (
-                "The model doesn't fit in device memory. Use more cores, or cut the batch size, "
-                "sequence length or precision."
+                "The model doesn't fit in device memory. Use more cores or GPUs, or cut the batch "
+                "size, sequence length or precision."
             ),
             "unsupported-parallelism": (
                 "The chip or the model refuses this parallel degree. Pick one that both allow, "

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from pytest_neuron.diagnosis.signatures import (
     compiler,
+    cuda,
     hub,
     neuron_models,
     other_servers,
@@ -30,6 +31,7 @@ ALL = Program.joined(
     hub.PROGRAM,
     transformers.PROGRAM,
     pytorch.PROGRAM,
+    cuda.PROGRAM,
     vllm.PROGRAM,
     tgi.PROGRAM,
     torchserve.PROGRAM,

@@ -1,6 +1,5 @@
 """PyTorch: loading, TorchScript, memory and torch.distributed."""
 
-from pytest_neuron.diagnosis.causes import CONFIGURATION
 from pytest_neuron.diagnosis.signatures.rows import BROAD, ECHO, LIKELY, SURE, Program, lines, row
 
 _NOT_TORCHSCRIPT = (
@@ -14,10 +13,6 @@ _NEURON_NOT_IMPORTED = (
 _WEIGHTS_ONLY = (
     "Since 2.6, torch.load refuses pickled objects. Save the weights alone, or pass "
     "weights_only=False if you trust the file."
-)
-_WANTS_A_GPU = (
-    "The server looked for a GPU. On Neuron, use a Neuron build of it, and load weights with "
-    "map_location='cpu'. On GPUs, use a CUDA build, and lease it at least one."
 )
 
 # fmt: off
@@ -74,19 +69,11 @@ _ROWS = (
         weights only load failed
         cannot use ``weights_only=true`` with
     """, remedy=_WEIGHTS_ONLY),
-    row("no-neuron-device", LIKELY, """
-        found no nvidia driver
-        no cuda gpus are available
-        torch not compiled with cuda enabled
-        attempting to deserialize object on a cuda device
-    """, category=CONFIGURATION, remedy=_WANTS_A_GPU),
     row("host-out-of-memory", SURE, """
         defaultcpuallocator*allocate memory
         defaultcpuallocator: not enough memory
     """),
     row("device-out-of-memory", SURE, """
-        cuda out of memory
-        cuda error: out of memory
         torch.outofmemoryerror
         torch.cuda.outofmemoryerror
     """),
