@@ -227,7 +227,8 @@ def reap(arguments: argparse.Namespace) -> Outcome:
                 "blocked": inventory.core_ids(still_blocked),
             }
         )
-        line = f"{inventory.name(check.block.slots)} {result}: {check.block.reason}"
+        named = inventory.name(still_blocked or check.block.slots)
+        line = f"{named} {result}: {check.block.reason}"
         if check.why:
             line += f"; {check.why}"
         lines.append(line)

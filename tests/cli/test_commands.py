@@ -45,6 +45,7 @@ def test_a_blocked_core_is_a_finding_until_it_is_forgotten(command, harness_for)
     assert "reload the driver" in text
     assert command("reap", "--forget=7")[0] == 2
     assert command("reap", "--forget=0-1", "--dry-run")[0] == 0
+    assert command("reap", "--forget=0", "--dry-run")[1].startswith("core 1 would stay blocked")
     assert command("reap", "--forget=0", "--json")[1]["blocks"][0]["blocked"] == [1]
     assert (command("reap", "--forget=all")[0], command("reap")) == (
         0,
