@@ -27,7 +27,7 @@ def check(run: CheckRun) -> None:
 def _should_fill_its_cores(server: Server) -> bool:
     """One that may leave cores idle is left to the judge, which fails it if it takes none."""
     kind = server._kind
-    if server.spec.url or not kind.is_neuron_build(kind.launch.known_packages or {}):
+    if server.spec.url or not kind.is_accelerated(kind.launch.known_packages or {}):
         return False
     degree: int = server.selected.get("tensor_parallel", 1)
     return len(server.lease.cores) == degree

@@ -107,7 +107,7 @@ class ServerKind(ABC, Generic[ItsSpec]):
     def is_on_gpus(self) -> bool:
         return self.launch.devices.accelerator == NVIDIA
 
-    def is_neuron_build(self, packages: Mapping[str, str]) -> bool:
+    def is_accelerated(self, packages: Mapping[str, str]) -> bool:
         """Whether it is meant to run on the cores, so that leaving them unused is news."""
         return self.uses_neuronx or any("neuron" in name for name in packages)
 

@@ -110,11 +110,11 @@ class HTTPKind(ServerKind["HTTPServer"]):
     def check_chip(self, packages: Mapping[str, str]) -> None:
         """Accept any chip, since what is installed says nothing about what the command runs."""
 
-    def is_neuron_build(self, packages: Mapping[str, str]) -> bool:
+    def is_accelerated(self, packages: Mapping[str, str]) -> bool:
         if self.is_on_gpus:
             return self._runs_tensorrt
         # An image is made for its command, and a host is not.
-        return self.launch.image is not None and super().is_neuron_build(packages)
+        return self.launch.image is not None and super().is_accelerated(packages)
 
     def ready(self) -> NotReady | None:
         path = self.spec.ready_path

@@ -61,7 +61,7 @@ class JobKind(ServerKind["Job"]):
     def check_chip(self, packages: Mapping[str, str]) -> None:
         """What is installed says nothing about what the command runs."""
 
-    def is_neuron_build(self, packages: Mapping[str, str]) -> bool:
+    def is_accelerated(self, packages: Mapping[str, str]) -> bool:
         # A compiler needs no cores, and a short job may end between two looks.
         return False
 

@@ -118,7 +118,7 @@ class Diagnostics:
         devices = context.portion.devices
         pinned = devices.cores[: launch.pinned_cores]
         least_cores = 0
-        if context.kind.is_neuron_build(launch.known_packages or {}):
+        if context.kind.is_accelerated(launch.known_packages or {}):
             # A server may leave cores idle, but not those that it was told to spread over.
             degree = flags.number(context.kind.asked().get("tensor_parallel")) or 1
             least_cores = min(degree, len(pinned))

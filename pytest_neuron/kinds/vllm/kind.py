@@ -106,7 +106,7 @@ class VLLMKind(LanguageModelKind):
     def uses_neuronx(self) -> bool:
         return self.flavor != "upstream"
 
-    def is_neuron_build(self, packages: Mapping[str, str]) -> bool:
+    def is_accelerated(self, packages: Mapping[str, str]) -> bool:
         return self.uses_neuronx or self.is_on_gpus
 
     def check_chip(self, packages: Mapping[str, str]) -> None:
