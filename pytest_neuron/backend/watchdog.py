@@ -149,7 +149,7 @@ def clean_up(text: str) -> None:
                 break
     if recheck.slots:
         # Our exit closes the FIFO, and the ledger then blocks the cores for the next run to retry.
-        print(f"{inventory.name(recheck.slots)} stay blocked: {recheck.why}")
+        print(f"could not free {inventory.name(recheck.slots)}: {recheck.why}")
         return
     with ledger.change() as state:
         for claim in state.claims_of(name):

@@ -228,6 +228,8 @@ def reap(arguments: argparse.Namespace) -> Outcome:
             }
         )
         named = inventory.name(still_blocked or check.block.slots)
+        if result == "stay blocked" and len(inventory.core_ids(still_blocked)) == 1:
+            result = "stays blocked"
         line = f"{named} {result}: {check.block.reason}"
         if check.why:
             line += f"; {check.why}"

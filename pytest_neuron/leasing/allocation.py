@@ -161,7 +161,7 @@ class LocalAllocation:
         cores = (taken.bit_count() + want.size) // self.span.lnc
         raise InputError(
             f"{holder} needs {self._name(need)}, and of this test's {self.span}, "
-            f"{inventory.name(taken)} are in use; stop what runs there, or ask for more with "
+            f"something else runs on {inventory.name(taken)}; stop it, or ask for more with "
             f"@pytest.mark.neuron(cores={cores})"
         )
 

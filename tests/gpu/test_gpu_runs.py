@@ -113,7 +113,7 @@ def test_the_commands_show_a_fault_until_it_is_forgotten(gpu_runs, harness_for, 
     assert "GPU 7 is left out: it is in MIG mode" in status.stdout
     doctor = gpu_runs.command("doctor")
     assert "FAIL GPU 0: out of order after Xid 79" in doctor.stdout
-    assert "GPU 0 stay blocked" in gpu_runs.command("reap").stdout
+    assert "GPU 0 stays blocked" in gpu_runs.command("reap").stdout
     assert gpu_runs.command("reap", "--forget=0").returncode == 0
     assert gpu_runs.command("doctor").returncode == 0
 

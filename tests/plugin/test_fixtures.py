@@ -131,7 +131,7 @@ def test_private_servers_share_out_the_lease(runs):
         def test_it(neuron_launch, neuron_lease):
             first, second = neuron_launch(TGI("a")), neuron_launch(TGI("b"))
             assert (first.lease.cores, second.lease.cores) == ((0, 1), (2, 3))
-            with pytest.raises(NeuronError, match=r"are in use.*neuron\\(cores=6\\)"):
+            with pytest.raises(NeuronError, match=r"else runs on.*neuron\\(cores=6\\)"):
                 neuron_launch(TGI("c"))
             with pytest.raises(NeuronError, match=r"lease is cores 0-3.*neuron\\(cores=8\\)"):
                 neuron_launch(TGI("c", cores=8))
