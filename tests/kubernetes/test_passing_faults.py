@@ -5,7 +5,6 @@ import socket
 from types import SimpleNamespace
 
 import pytest
-import urllib3
 from support.api_server import CLOSE, HANG_UP, LISTEN, SILENCE, Messages, refusal
 from support.waiting import eventually
 
@@ -43,7 +42,7 @@ SERVER = HTTPServer("serve {port}", image="registry.example/server:1", cores=1)
 
 @pytest.fixture(autouse=True)
 def _no_pauses(monkeypatch):
-    monkeypatch.setattr(retries, "_PAUSES", urllib3.Retry(None, backoff_factor=0.001))
+    monkeypatch.setattr(retries, "_LONGEST_PAUSE", 0.01)
     monkeypatch.setattr(retries, "LITTLE_PATIENCE", 60)
 
 

@@ -99,7 +99,8 @@ class TestCluster:
     def load(self, image):
         """Copy an image from the Docker engine to the node. Returns its name."""
         node = self.admin.call("GET", f"/api/v1/nodes/{self.node}")
-        present = [name for one in node["status"].get("images", ()) for name in one["names"]]
+        # The kubelet gives null for the names of an image that has none yet.
+        present = [name for one in node["status"].get("images", ()) for name in one["names"] or ()]
         if not any(name.endswith(image) for name in present):
             command = shlex.split(self._load_command)
             with subprocess.Popen(command, stdin=subprocess.PIPE, cwd=CHECKOUT) as loader:

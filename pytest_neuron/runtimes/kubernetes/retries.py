@@ -6,6 +6,7 @@ The client's own retries count attempts and not time, and reach neither websocke
 from __future__ import annotations
 
 import contextlib
+import random
 import threading
 import time
 from collections.abc import Callable
@@ -22,7 +23,7 @@ Result = TypeVar("Result")
 PATIENCE = 60.0
 # For what is more likely a mistake: refused credentials, or an address that has never answered.
 LITTLE_PATIENCE = 5.0
-_PAUSES = urllib3.Retry(total=None, backoff_factor=0.1, backoff_max=4, backoff_jitter=0.2)
+_LONGEST_PAUSE = 4.0
 _PASSING_STATUSES = (401, 408, 429, 500, 502, 503, 504)
 _PASSING_WORDS = (
     # Two pods were counted against one quota at once.
@@ -81,7 +82,7 @@ class Retries:
         """
         began = time.monotonic()
         deadline = began + (PATIENCE if patience is None else patience)
-        pauses = _PAUSES
+        tries = 0
         is_in_doubt = False
         while True:
             try:
@@ -92,14 +93,14 @@ class Retries:
                 error.is_in_doubt = is_in_doubt
                 if not error.is_passing:
                     raise
-                if pauses.history:
+                if tries:
                     on_setback(error)
                 if self._may_be_a_mistake(error):
                     deadline = min(deadline, time.monotonic() + LITTLE_PATIENCE)
-                pauses = pauses.increment()
-                pause = max(pauses.get_backoff_time(), _seconds_asked(error))
+                tries += 1
+                pause = max(_pause_after(tries), _seconds_asked(error))
                 if time.monotonic() + pause >= deadline or is_moot() or self._closed.wait(pause):
-                    raise _after(len(pauses.history), time.monotonic() - began, error) from None
+                    raise _after(tries, time.monotonic() - began, error) from None
             else:
                 self._has_been_answered = True
                 return result
@@ -111,9 +112,17 @@ class Retries:
         self._closed.set()
 
 
+def _pause_after(tries: int) -> float:
+    """The first retry comes at once. Later pauses double, and differ between runs."""
+    if tries == 1:
+        return 0
+    doubled = 0.1 * 2.0 ** min(tries - 1, 10)
+    return min(doubled + random.SystemRandom().uniform(0, 0.2), _LONGEST_PAUSE)
+
+
 def _seconds_asked(error: ClusterError) -> float:
     with contextlib.suppress(urllib3.exceptions.InvalidHeader):
-        return _PAUSES.parse_retry_after(error.retry_after or "0")
+        return urllib3.Retry().parse_retry_after(error.retry_after or "0")
     return 0
 
 
