@@ -221,7 +221,7 @@ def test_neuron_container_keeps_its_cores_whatever_is_built_on_it(runs, images, 
             tell("tag", details["Config"]["Labels"]["pytest-neuron.tag"])
             with pytest.raises(NeuronError, match="something already runs there"):
                 neuron_container({images.bare!r}, SERVE).start()
-            with pytest.raises(NeuronError, match="something else runs on .*; stop it"):
+            with pytest.raises(NeuronError, match="in use; stop what runs there"):
                 neuron_launch(VLLM("m", cores=1))
             with pytest.raises(AssertionError, match="still runs"):
                 neuron_lease.assert_cores_released()
