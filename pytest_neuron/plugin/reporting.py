@@ -66,7 +66,7 @@ def annotate(
     wrongs = {fault.wrong for fault in faults}
     cause, category = _cause_of(error, facts, has_died=Wrong.DEATH in wrongs)
     if report.failed and cause is None:
-        cause, category = _add_outage(report, facts)
+        cause, category = _add_outage(report, facts) or (None, category)
     hardware_skip = None
     if report.skipped and facts.skipped and facts.skipped in str(report.longrepr):
         hardware_skip = facts.skipped
@@ -105,7 +105,7 @@ def _cause_of(
     return None, None
 
 
-def _add_outage(report: pytest.TestReport, facts: Facts) -> tuple[str | None, str | None]:
+def _add_outage(report: pytest.TestReport, facts: Facts) -> tuple[str, str | None] | None:
     """Tell if a failed test's server is out of reach, and give that as the cause."""
     for supervisor in facts.supervisors:
         workload = supervisor.status.workload
@@ -114,7 +114,7 @@ def _add_outage(report: pytest.TestReport, facts: Facts) -> tuple[str | None, st
             text = printable(f"{outage.evidence}\n{outage.remedy}")
             report.sections.append((f"{supervisor.name} {outage}", text))
             return outage.cause, outage.category
-    return None, None
+    return None
 
 
 def _explain(

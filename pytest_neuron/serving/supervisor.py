@@ -368,7 +368,8 @@ class Supervisor:
         status = self.status
         # A death whose news is on its way must not pass for the work of this stop.
         # An attached server is someone else's, who may stop it first.
-        if not self.launch.url and self.has_failed():
+        has_failed = bool(status.failure) if self.launch.url else self.has_failed()
+        if has_failed:
             self.diagnostics.note_failure()
         if grace > 0 and status.is_running and status.has_loaded:
             self.diagnostics.take_last_readings()

@@ -123,4 +123,5 @@ def test_a_silent_url_fails_without_the_load_timeout(runs, on_a_laptop):
         result = on_a_laptop(f"--neuron-attach=m={address}", "--neuron-report=report.json")
     result.assert_outcomes(errors=1)
     result.stdout.fnmatch_lines(["LoadError: tgi m can't be reached", f"*url: *http://{address}"])
+    result.stdout.fnmatch_lines(["*phase: *starting, after *"])
     assert load(runs.pytester.path / "report.json")["tests"][0]["category"] == "infrastructure"
