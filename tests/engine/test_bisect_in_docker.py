@@ -161,10 +161,13 @@ def test_the_mix_of_all_changes_is_the_bad_image(docker, engine, image_of):
         after = read(bad, spool)
         difference = Difference(before, after, spool)
         with docker.built(good, *difference.mix(difference.changes[:1])) as image:
-            assert docker.config_of(image) == before.config
+            unchanged = docker.config_of(image)
         with docker.built(good, *difference.mix(difference.changes)) as image:
             mixed = read(image)
             said = engine.client.containers.run(image, remove=True, network_mode="none")
+    # podman gives the variables in any order.
+    assert sorted(unchanged["Env"]) == sorted(before.config["Env"])
+    assert unchanged | {"Env": []} == before.config | {"Env": []}
     differing = mixed.contents.entries.items() ^ after.contents.entries.items()
     # podman leaves its mount points in the container that deleted the files.
     assert [path for path, _ in differing if not re.match("/run|/etc/[ghmpr]", path)] == []

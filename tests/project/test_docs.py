@@ -47,6 +47,7 @@ def blocks(page, language):
 
 # The simulator can't run the examples that are marked `py`: the tests of Dynamo and SageMaker do.
 SIMULATED = [page for page in PAGES if blocks(page, "python")]
+HOSTS = {"kubernetes.md": "trn2.48xlarge", "gpus.md": "p5.48xlarge"}
 
 
 @pytest.mark.slow
@@ -66,8 +67,8 @@ def test_the_examples_run(runs, page, monkeypatch, request):
         name = "conftest" if "def pytest_" in source else f"test_{number}"
         runs.pytester.makepyfile(**{name: source})
         tests += source.count("def test_")
-    runs.write("@pytest.mark.neuron_server(TGI('m'))\ndef test_with_that_conftest(): pass")
-    chip = ["--neuron-sim=trn2.48xlarge"] if page.name == "kubernetes.md" else []
+    runs.write("@pytest.mark.neuron_server(VLLM('m'))\ndef test_with_that_conftest(): pass")
+    chip = [f"--neuron-sim={HOSTS[page.name]}"] if page.name in HOSTS else []
     result = runs.run_apart("--neuron-devices=0-7", "--strict-markers", "-v", *chip)
     outcomes = result.parseoutcomes()
     assert result.ret == 0

@@ -3,9 +3,14 @@
 from dataclasses import replace
 
 import pytest
-from verdicts.table import WAYS, cell, fails, passes
+from verdicts.table import WAYS, DoesNotApply, cell, fails, passes
 from verdicts.trial import Trial
 
+SHARED = [
+    name
+    for name, way in WAYS.items()
+    if way.is_shared and not isinstance(cell(name, "another_model"), DoesNotApply)
+]
 TWICE = """
     @pytest.fixture(autouse=True, params=["first", "second"])
     def _twice():
@@ -14,7 +19,7 @@ TWICE = """
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("way", [name for name, way in WAYS.items() if way.is_shared])
+@pytest.mark.parametrize("way", SHARED)
 def test_each_test_on_a_shared_server_gets_its_fault(request, way):
     case = cell(way, "another_model")
     seen = Trial(request, WAYS[way], case).run(more_source=TWICE)
