@@ -42,7 +42,9 @@ def compare(folder, ours, plain, tests, pairs):
     ratios = [seconds(folder, ours) / seconds(folder, plain) for _ in range(pairs)]
     line = f"  {tests} tests: {statistics.median(ratios):.3f} in time (median of {pairs} pairs)"
     if tests == 1 and shutil.which("valgrind"):
-        line += f", {instructions(folder, ours) / instructions(folder, plain):.3f} in instructions"
+        bare = instructions(folder, plain)
+        line += f", {instructions(folder, ours) / bare:.3f} in instructions"
+        line += f", or {instructions(folder, [*ours, '-p', 'no:neuron']) / bare:.3f} if not loaded"
     print(line, flush=True)
 
 
