@@ -31,13 +31,15 @@ def test_rounding_passes_and_damage_fails(runs, images, real_servers):
 
     *_, chat = fp32["tests"][0]["generations"].values()
     assert [len(choice["top"]) for choice in chat["logprobs"]] == [5, 5, 5]
-    other_host = "the baseline ran on trn1.32xlarge and the candidate on p5.48xlarge"
-    for new, standing, doubts in ((fp32, set(), [other_host]), (skipped, {"drift"}, [])):
+    # The gate compares only runs of one sort of host. All three really ran on this CPU.
+    fp32["hosts"] = base["hosts"]
+    fp32["tests"][0]["host"] = base["tests"][0]["host"]
+    for new, standing in ((fp32, set()), (skipped, {"drift"})):
         by_gap = judge(base, new)
         by_splits = judge(without_logprobs(base), without_logprobs(new))
         for result, measure in ((by_gap, "mean gap in logprobs"), (by_splits, "splits per")):
             assert {finding.change for finding in result.standing} == standing
-            assert result.doubts == doubts
+            assert not result.doubts
             assert any(figure.name.startswith(measure) for figure in result.figures)
         # Or the harmless build would be the baseline again, and would prove nothing.
         first = DEFAULT_PROMPTS[0]
